@@ -1,0 +1,1 @@
+"""The process: command line, config, discovery, tailing and HTTP."""

@@ -1,0 +1,1 @@
+"""Steps and batches in; Prometheus families, traces and tables out."""

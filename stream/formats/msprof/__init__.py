@@ -1,0 +1,1 @@
+"""Raw msprof slices (`PROF_*`)."""
