@@ -1,0 +1,86 @@
+"""A real Prometheus server that scrapes one loopback target."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+SCRAPE_INTERVAL = "200ms"
+START_TIMEOUT_S = 60
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Prometheus:
+    """Scrapes `target` ("127.0.0.1:PORT") as job "stepwatch"; config, log and data go in `folder`.
+
+    Entering returns once the first scrape has been tried, whether or not the target answered. That takes 5 s:
+    Prometheus hands targets to its scrapers on a fixed tick.
+    """
+
+    def __init__(self, target, folder):
+        self.target = target
+        self.folder = Path(folder)
+
+    def __enter__(self):
+        program = shutil.which("prometheus")
+        if program is None:
+            raise FileNotFoundError("prometheus is not on PATH")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        config, log = self.folder / "prometheus.yml", self.folder / "prometheus.log"
+        job = {"job_name": "stepwatch", "static_configs": [{"targets": [self.target]}]}
+        config.write_text(json.dumps({"global": {"scrape_interval": SCRAPE_INTERVAL}, "scrape_configs": [job]}))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.url = f"http://{address}"
+        flags = [
+            f"--config.file={config}",
+            f"--storage.tsdb.path={self.folder / 'data'}",
+            f"--web.listen-address={address}",
+        ]
+        with log.open("wb") as output:
+            self._process = subprocess.Popen([program, *flags], stdout=output, stderr=output)
+        try:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while not self._has_scraped():
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"Prometheus did not start:\n{log.read_text()}")
+                time.sleep(0.05)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._process.terminate()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def query(self, promql):
+        """An instant query's result, as (labels, value) pairs. A query that Prometheus rejects raises ValueError."""
+        url = f"{self.url}/api/v1/query?{urllib.parse.urlencode({'query': promql})}"
+        try:
+            with _direct.open(url, timeout=30) as response:
+                data = json.load(response)["data"]
+        except urllib.error.HTTPError as error:
+            with error:
+                raise ValueError(f"{promql}: {error.read().decode()}") from None
+        if data["resultType"] == "scalar":
+            return [({}, float(data["result"][1]))]
+        if data["resultType"] != "vector":
+            raise ValueError(f"{promql}: gives a {data['resultType']}, not an instant vector")
+        return [(series["metric"], float(series["value"][1])) for series in data["result"]]
+
+    def _has_scraped(self):
+        try:
+            return bool(self.query("up"))
+        except (OSError, ValueError):  # not listening yet, or 503 while it opens its storage
+            return False
