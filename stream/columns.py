@@ -1,0 +1,90 @@
+"""The column batches that every format decodes into. Times are int64 ns; names are ids into `Strings`."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+# Far enough from the int64 limits that adding a duration cannot overflow.
+NEVER = 2**62
+NO_TIME = -NEVER
+UNSET = 0xFFFFFFFF
+MILLISECOND = 10**6
+SECOND = 10**9
+
+
+def columns(**types: str) -> np.dtype[Any]:
+    """A row type from names grouped by type: `columns(i8="start end", u4="name")`."""
+    return np.dtype([(name, "<" + code) for code, names in types.items() for name in names.split()], align=True)
+
+
+class OpKind(IntEnum):
+    WORK = 0
+    LAUNCH = 1  # MindSpore's range around a kernel launch
+    IDLE = 2  # waits, synchronisation and the dataset: what runs even after the last step
+    DATA_WAIT = 3
+    FRAME = 4  # a Python frame
+    MARK = 5
+    SEND = 6  # the moment a thread hands work to another
+    ENQUEUE = 7
+    DEQUEUE = 8
+
+
+class TaskFlag:
+    KERNEL = 1  # a row of kernel_details.csv
+    COMPUTE = 2
+    LINKED = 4  # its launch call is known
+    BOUNDS = 8  # widens the window of the vendor's Overlap Analysis
+    UNNAMED = 16  # ran on an AI core with no host record, so the vendor does not count it as computing
+    COLLECTIVE = 32
+    BUBBLE = 64
+
+
+# `detail` is a JSON object. `number` is a mark's step number, and otherwise torch's sequence number.
+OP = columns(i8="start end flow number", u4="thread forward_thread name detail", u1="kind")
+SPAN = columns(i8="start end", u4="thread name detail")
+HANDOFF = columns(i8="start end flow", u4="thread")
+MARK = columns(i8="start end number index ops work_ops data_wait")
+
+# `call` is the start of the launch call; `launch` is a moment inside it, and NO_TIME without a host record.
+_LAUNCHED = {"i8": "start end launch call", "u2": "flags"}
+TASK = columns(**_LAUNCHED, u4="thread stream task context model name type op_type detail")
+COLLECTIVE = columns(**_LAUNCHED, u4="thread stream model name op_type group detail", u8="bytes")
+
+
+def pick(rows: Array, mask: Array) -> Array:
+    # take() copies whole rows; a boolean index would copy them field by field.
+    return rows if mask.all() else rows.take(np.flatnonzero(mask))
+
+
+def join(parts: Iterable[Array], dtype: np.dtype[Any]) -> Array:
+    blobs = [part.view(f"V{dtype.itemsize}") for part in parts if len(part)]
+    return np.concatenate(blobs).view(dtype) if blobs else np.zeros(0, dtype)
+
+
+def convert(rows: Array, dtype: np.dtype[Any]) -> Array:
+    """Rows of another type, keeping the columns that both have."""
+    converted = np.zeros(len(rows), dtype)
+    for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
+        converted[name] = rows[name]
+    return converted
+
+
+def column_at(rows: Array, name: str, index: Array, missing: int) -> Array:
+    """`rows[name][index]`, with `missing` where the index is -1."""
+    values = rows[name]
+    return np.append(values, np.array(missing, values.dtype))[index]
+
+
+def flagged(rows: Array, flags: int) -> Array:
+    has: Array = rows["flags"] & flags != 0
+    return has
+
+
+def leading(mask: Array) -> int:
+    """How many entries are true before the first false one."""
+    return len(mask) if mask.all() else int(mask.argmin())

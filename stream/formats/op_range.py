@@ -1,0 +1,108 @@
+"""op_range: the framework's ops, step marks and thread hand-offs. MindSpore 2.3 to 2.10, and torch_npu."""
+
+import re
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..clock import Clock
+from ..columns import OP, OpKind, pick
+from ..inbox import Inbox, Piece
+from ..store import Store
+from . import mindspore_names
+from .tlv import Fields, Layout, TlvReader
+
+
+@dataclass(frozen=True)
+class RangeLayout(Layout):
+    details: tuple[tuple[int, str], ...]
+
+
+SHAPES, TYPES, STACK, MODULES, FLOPS = "Input Dims", "Input type", "Call stack", "Module Hierarchy", "flops"
+TENSORS, SCALARS, CUSTOM = "Input tensors", "Concrete Inputs", "Custom info"
+_EARLY = ((4, TYPES), (5, SHAPES), (6, STACK), (7, MODULES), (8, FLOPS), (9, CUSTOM))
+_TORCH_RC3 = ((4, TYPES), (5, SHAPES), (6, TENSORS), (7, SCALARS), (8, STACK), (9, MODULES), (10, FLOPS))
+_TORCH = ((3, TYPES), (4, SHAPES), (5, TENSORS), (6, "Input tensor lists"), *_TORCH_RC3[3:])
+
+_COMMON = ["start", "end", "number", "process", "thread", "end_thread", "forward_thread"]
+_PLAIN = np.dtype([(name, "<i8") for name in _COMMON])
+_FLOW = np.dtype([(name, "<i8") for name in [*_COMMON, "flow"]])
+_COUNTED = np.dtype([(name, "<i8") for name in [*_COMMON, "flow", "counter"]])
+_INDEXED = np.dtype([*((name, "<i8") for name in ("thread", "flow", "counter", "start", "end")), ("process", "<i4")])
+_INDEXES = struct.Struct("<3Hb3?")
+
+MINDSPORE_2_6 = RangeLayout("MindSpore 2.6+", 0, 13, 54, _INDEXED, ((17, CUSTOM),))
+LAYOUTS = (
+    MINDSPORE_2_6,
+    RangeLayout("MindSpore 2.4-2.5", 1, 3, 74, _COUNTED, _EARLY),
+    RangeLayout("MindSpore 2.3", 1, 3, 73, _COUNTED, _EARLY),
+    RangeLayout("MindSpore 2.3 development", 1, 3, 65, _FLOW, _EARLY),
+    RangeLayout("torch_npu 6.0+", 1, 2, 58, _PLAIN, _TORCH),
+    RangeLayout("torch_npu 6.0.rc3", 1, 3, 58, _PLAIN, _TORCH_RC3),
+    RangeLayout("MindSpore 2.3 rc or torch_npu 6.0.rc2", 1, 3, 57, _PLAIN, _EARLY),
+)
+
+_MARK = re.compile(r"ProfilerStep#([0-9]{1,18})(?![0-9])")
+_LAUNCH = re.compile("KernelLaunch|LaunchTask")
+_DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
+_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
+
+
+class OpRangeReader:
+    def __init__(self, inbox: Inbox, store: Store) -> None:
+        self.inbox = inbox
+        self._store = store
+        self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=4)
+        self._is_torch = inbox.name.endswith("torch.op_range")
+        store.strings.placeholders = mindspore_names.late_events(is_2_6_0=False)
+
+    @property
+    def layout(self) -> str | None:
+        return self._records.layout and self._records.layout.name
+
+    def read(self, piece: Piece | None, clock: Clock) -> None:
+        if (found := self._records.read(piece)) is None:
+            return
+        records, meanings, offsets = found
+        ops = np.zeros(len(records), OP)
+        ops["name"], ops["detail"], ops["kind"], step_numbers = meanings.T
+        present = records.dtype.names or ()
+        ops["thread"] = records["thread"]
+        ops["flow"] = records["flow"] if "flow" in present else -1
+        ops["number"] = records["number"] if self._is_torch and "number" in present else -1
+        ops["forward_thread"] = records["forward_thread"] if "forward_thread" in present else 0
+        np.copyto(ops["number"], step_numbers, where=step_numbers >= 0)
+        begun = records["start"] != 0  # a range that was already open when recording began
+        sound = clock.plausible(records["start"]) & clock.plausible(records["end"])
+        self.inbox.report_bad_times(self.inbox.name, offsets[begun & ~sound])
+        ops["start"] = clock.to_ns(records["start"] * sound)
+        # A hand-off's end is read before its start.
+        ops["end"] = np.maximum(clock.to_ns(records["end"] * sound), ops["start"])
+        self._store.records[self.inbox.format] += len(ops)
+        self._store.add_ops(pick(ops, sound))
+
+    def _interpret(self, layout: RangeLayout, rest: bytes, fields: Fields) -> tuple[int, int, int, int]:
+        is_frame, event = False, None
+        if layout is MINDSPORE_2_6:
+            module, event, stage, _, by_text, is_stage, is_frame = _INDEXES.unpack(rest)
+            name = mindspore_names.display_name(fields, module, event, stage, by_text, is_stage, is_frame)
+        else:
+            name = fields.get(layout.first_field, "")
+        mark = _MARK.search(name)
+        if mark and event == mindspore_names.MARK_EVENT_IN_2_6_0:
+            self._store.strings.placeholders = mindspore_names.late_events(is_2_6_0=True)
+        details = {label: text for kind, label in layout.details if (text := fields.get(kind, "").removeprefix(";"))}
+        kind = OpKind.MARK if mark else OpKind.FRAME if is_frame else _kind_of(name)
+        strings = self._store.strings
+        return strings.intern(name), strings.intern_object(details), kind, int(mark[1]) if mark else -1
+
+
+def _kind_of(name: str) -> OpKind:
+    if name == "flow":
+        return OpKind.SEND
+    if _LAUNCH.search(name):
+        return OpKind.LAUNCH
+    if _DATA_WAIT.match(name):
+        return OpKind.DATA_WAIT
+    return OpKind.IDLE if _IDLE.match(name) else OpKind.WORK

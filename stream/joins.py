@@ -1,0 +1,119 @@
+"""Vectorised joins. Each gives, for every query, the index of its row or -1."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .columns import Array, leading
+
+
+def groups(keys: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key with its indexes, in their order."""
+    if not len(keys):
+        return
+    if (keys == keys[0]).all():
+        yield int(keys[0]), np.arange(len(keys))
+        return
+    order = np.argsort(keys, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield int(keys[members[0]]), members
+
+
+def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Array:
+    """`function` of each row of the key columns, called once for each distinct row."""
+    if len(keys) == 1:
+        distinct, inverse = np.unique(keys[0], return_inverse=True)
+        return np.array([function(key) for key in distinct.tolist()], dtype)[inverse]
+    order = np.lexsort(keys)
+    is_new = np.zeros(len(order), bool)
+    is_new[:1] = True
+    for key in keys:
+        ordered = key[order]
+        is_new[1:] |= ordered[1:] != ordered[:-1]
+    inverse = np.empty(len(order), np.intp)
+    inverse[order] = np.cumsum(is_new) - 1
+    return np.array(list(map(function, *(key[order[is_new]].tolist() for key in keys))), dtype)[inverse]
+
+
+class Keyed:
+    """Rows with a key and a time, ready for lookups of the nearest row with the same key."""
+
+    def __init__(self, keys: Array, times: Array) -> None:
+        order = np.lexsort((times, keys))
+        self._keys, self._times = keys[order], np.append(times[order], 0)
+        self._order = np.append(order, -1)
+
+    def latest(self, keys: Array, times: Array, or_first: bool = False) -> Array:
+        """The last row at or before each time; failing that, with `or_first`, the key's first row."""
+        first, stop, after = self._search(keys, times)
+        fallback = np.where(first < stop, first, -1) if or_first else -1
+        found: Array = self._order[np.where(after > first, after - 1, fallback)]
+        return found
+
+    def earliest(self, keys: Array, times: Array) -> Array:
+        """The first row at or after each time."""
+        _, stop, after = self._search(keys, times - 1)
+        found: Array = self._order[np.where(after < stop, after, -1)]
+        return found
+
+    def _search(self, keys: Array, times: Array) -> tuple[Array, Array, Array]:
+        first, stop = np.searchsorted(self._keys, keys), np.searchsorted(self._keys, keys, "right")
+        low, high = first, stop
+        while (undecided := low < high).any():
+            middle = (low + high) >> 1
+            passed = undecided & (self._times[middle] <= times)
+            low, high = np.where(passed, middle + 1, low), np.where(passed, high, middle)
+        return first, stop, low
+
+
+def innermost(spans: Array, threads: Array, times: Array, open_start: bool = False) -> Array:
+    """The latest-starting span of the same thread that holds each time."""
+    found = np.full(len(times), -1)
+    for queries, order in _by_thread(spans, threads):
+        ends, at = np.append(spans["end"][order], np.iinfo(np.int64).max), times[queries]
+        index = np.searchsorted(spans["start"][order], at, "left" if open_start else "right") - 1
+        missed = np.flatnonzero(ends[index] < at)
+        if len(missed):
+            parents = _parents(ends)
+            while len(missed):
+                index[missed] = parents[index[missed]]
+                missed = missed[ends[index[missed]] < at[missed]]
+        found[queries] = np.append(order, -1)[index]
+    return found
+
+
+def outermost(spans: Array, threads: Array, times: Array) -> Array:
+    """The earliest-starting span of the same thread that holds each time."""
+    found = np.full(len(times), -1)
+    for queries, order in _by_thread(spans, threads):
+        index = np.searchsorted(np.maximum.accumulate(spans["end"][order]), times[queries])
+        started = index < np.searchsorted(spans["start"][order], times[queries], "right")
+        found[queries[started]] = order[index[started]]
+    return found
+
+
+def _by_thread(spans: Array, threads: Array) -> Iterator[tuple[Array, Array]]:
+    members = dict(groups(spans["thread"]))
+    for thread, queries in groups(threads) if members else ():
+        if (own := members.get(thread)) is not None:
+            # Of two equal spans, the one written first is the child.
+            yield queries, own[np.lexsort((-own, -spans["end"][own], spans["start"][own]))]
+
+
+def _parents(ends: Array) -> Array:
+    """For spans in order of start, the nearest earlier one that ends later. The last entry stands for none."""
+    parents = np.arange(-1, len(ends) - 1)
+    unsure = np.arange(len(ends) - 1)
+    while len(unsure := unsure[ends[parents[unsure]] <= ends[unsure]]):
+        parents[unsure] = parents[parents[unsure]]
+    return parents
+
+
+def before_first_repeat(values: Array, claims: Array) -> int:
+    """How many entries come before one whose value an earlier entry has claimed. Negative values are exempt."""
+    positions = np.arange(len(values))
+    claimed_at = np.full(int(values.max(initial=0)) + 2, len(values))
+    claiming = np.flatnonzero(claims & (values >= 0))[::-1]
+    claimed_at[values[claiming]] = claiming
+    return leading(claimed_at[values] >= positions)

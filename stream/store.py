@@ -1,0 +1,126 @@
+"""Everything that is known of one capture. Formats write here; links, steps and exporters read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from .clock import Clock
+from .columns import (
+    COLLECTIVE,
+    HANDOFF,
+    MARK,
+    NEVER,
+    NO_TIME,
+    OP,
+    SPAN,
+    TASK,
+    Array,
+    OpKind,
+    TaskFlag,
+    convert,
+    flagged,
+    pick,
+)
+from .problems import Problems
+from .spool import Spool
+from .strings import Strings
+from .table import Table
+
+
+class Timeline:
+    """One device's work, in the device's own uncorrected time."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.tasks = Table(spool, TASK, "launch")
+        self.collectives = Table(spool, COLLECTIVE, "launch")
+        self.lost = Table(spool, TASK, "launch")  # launched, but never seen on the device
+        self.marks = Table(spool, MARK)  # the device's step trace
+        self.instants = Table(spool, SPAN)  # mstx on the device; `thread` is the stream
+        self.launched_until = NO_TIME  # every task launched before this host time is in the tables
+        self.started_until = NO_TIME  # so is all computing and communication that began before this device time
+        self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis
+        self.kernels = self.linked_kernels = 0
+        self.lead = 0  # the most that any task appeared to start before its launch
+
+    def add_tasks(self, tasks: Array) -> None:
+        self.tasks.append(tasks)
+        self._widen(pick(tasks, flagged(tasks, TaskFlag.BOUNDS)))
+        computes = flagged(tasks, TaskFlag.COMPUTE)
+        self.kernels += int(computes.sum())
+        self.linked_kernels += int((computes & flagged(tasks, TaskFlag.LINKED)).sum())
+        self.lead = max(self.lead, int(lead_of(tasks).max(initial=0)))
+
+    def add_collectives(self, collectives: Array) -> None:
+        self.collectives.append(collectives)
+        self._widen(collectives)
+
+    def _widen(self, rows: Array) -> None:
+        self.bounds = int(rows["start"].min(initial=self.bounds[0])), int(rows["end"].max(initial=self.bounds[1]))
+
+
+def lead_of(tasks: Array) -> Array:
+    return np.where(flagged(tasks, TaskFlag.LINKED), tasks["launch"] - tasks["start"], 0)
+
+
+class Store:
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+        self.strings = Strings(spool)
+        self.problems = Problems()
+        self.records: Counter[str] = Counter()  # by format
+        self.clock: Clock | None = None  # the framework's
+        self.ops = Table(spool, OP)
+        self.queue_ops = Table(spool, OP)  # torch's enqueue and dequeue ranges
+        self.cpu_kernels = Table(spool, SPAN)
+        self.annotations = Table(spool, SPAN)  # mstx on the host
+        self.marks = Table(spool, MARK)
+        self.senders = Table(spool, HANDOFF, "flow")
+        self.receivers = Table(spool, HANDOFF, "flow")
+        self.handoffs_until = NEVER  # every hand-off that began before this is in `senders`
+        self.devices: dict[int, Timeline] = {}
+        # CANN's calls in time order. They are named on demand, because names land after the calls.
+        self.calls: Callable[[], Iterator[Array]] = lambda: iter(())
+        self.call_count = 0
+        self.host_ops = 0
+        self._first_unmarked = 0
+
+    def device(self, number: int) -> Timeline:
+        if number not in self.devices:
+            self.devices[number] = Timeline(self.spool)
+        return self.devices[number]
+
+    def add_ops(self, ops: Array) -> None:
+        """Takes op_range's records in file order, in which a mark follows the ranges of its step."""
+        self._add_marks(ops)
+        self.ops.append(ops)
+        self.add_handoffs(ops)
+        self.host_ops += int((ops["kind"] < OpKind.MARK).sum())
+
+    def add_handoffs(self, ops: Array) -> None:
+        flows = pick(ops, ops["flow"] >= 0)
+        sends = (flows["kind"] == OpKind.SEND) | (flows["kind"] == OpKind.ENQUEUE)
+        handoffs = convert(flows, HANDOFF)
+        self.senders.append(pick(handoffs, sends))
+        self.receivers.append(pick(handoffs, ~sends))
+
+    def _add_marks(self, ops: Array) -> None:
+        places = np.flatnonzero(ops["kind"] == OpKind.MARK)
+        if not len(places):
+            return
+        marks = convert(ops.take(places), MARK)
+        marks["index"] = len(self.marks) + np.arange(len(marks))
+        for earlier in self.ops.blocks(self._first_unmarked):
+            _count_ops(marks, earlier, np.zeros(len(earlier), np.intp))
+        _count_ops(marks, ops[: places[-1]], np.searchsorted(places, np.arange(places[-1])))
+        self.marks.append(marks)
+        self._first_unmarked = len(self.ops) + int(places[-1]) + 1
+
+
+def _count_ops(marks: Array, ops: Array, following_mark: Array) -> None:
+    inside = (ops["start"] >= marks["start"][following_mark]) & (ops["start"] <= marks["end"][following_mark])
+    kind = ops["kind"]
+    marks["ops"] += np.bincount(following_mark[inside & (kind < OpKind.MARK)], minlength=len(marks))
+    marks["work_ops"] += np.bincount(following_mark[inside & (kind <= OpKind.LAUNCH)], minlength=len(marks))
+    waits = inside & (kind == OpKind.DATA_WAIT)
+    np.add.at(marks["data_wait"], following_mark[waits], ops["end"][waits] - ops["start"][waits])
