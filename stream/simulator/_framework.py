@@ -1,0 +1,49 @@
+"""The training process's threads. This base is a program that calls CANN itself and records nothing."""
+
+from collections.abc import Callable
+from random import Random
+from struct import Struct
+
+from ._clock import US, grain
+from ._program import Op
+
+Launch = Callable[[Op, int, int], int]
+"""Launches an op on a thread at a time, and returns when that ends."""
+
+_HEAD = Struct("<HI")
+STACK = "train.py(88): train_step;model.py(412): forward"
+
+
+def tlv(kind: int, value: bytes) -> bytes:
+    return _HEAD.pack(kind, len(value)) + value
+
+
+def fields(*pairs: tuple[int, str]) -> bytes:
+    return b"".join(tlv(kind, text.encode()) for kind, text in pairs)
+
+
+class Framework:
+    def __init__(self, pid: int, launch: Launch, random: Random) -> None:
+        self.pid = pid
+        self.now = 0
+        """The main thread's time."""
+        self.launched = 0
+        """When the last launch ended, on whichever thread."""
+        self._launch = launch
+        self._random = random.random
+
+    def run(self, op: Op) -> None:
+        self.launched = self.now = self._launch(op, self.pid, self.now + self._python_ns())
+
+    def fetch(self, ns: int) -> None:
+        """Waits for the next batch."""
+        self.now += ns
+
+    def synchronize(self, begin: int, end: int) -> None:
+        """Records a wait for the device."""
+
+    def mark(self, step: int, begin: int, end: int) -> None:
+        """Records a step's range."""
+
+    def _python_ns(self) -> int:
+        return grain(US + US * self._random())

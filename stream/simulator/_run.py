@@ -1,0 +1,73 @@
+"""Steps all ranks together, and merges what they write into one sequence in time order.
+
+Only the steps in flight are held. A rank can write nothing earlier than its main thread's present, so after each step
+everything before the slowest rank's present is final.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+from operator import attrgetter
+from random import Random
+from typing import Literal
+
+from ._chips import CHIPS
+from ._clock import SECOND, US, Clock, grain
+from ._device import Meetings
+from ._job import Fault, Job, TrueStep, Write
+from ._program import program
+from ._rank import Rank
+
+_UPTIME = 86_400 * SECOND
+_at = attrgetter("at_ns")
+
+
+def simulate(job: Job) -> Iterator[Write | TrueStep]:
+    """Every write of the job's profilers and every recorded step, by `at_ns`. The same job gives the same bytes."""
+    opened = job.start_ns // US * US
+    clock = Clock(opened - _UPTIME, CHIPS[job.chip].mhz, grain(job.skew_ns))
+    programs = [program(job, rank) for rank in range(job.ranks)]
+    random = Random(job.seed)
+    shortest = 0
+    for window in range(job.windows) if job.windows else count():
+        ranks = [Rank(job, rank, ops, window, clock, opened) for rank, ops in enumerate(programs)]
+        pending: list[Write | TrueStep] = [write for rank in ranks for write in rank.start()]
+        first = 1 + window * (job.steps + job.gap_steps)
+        for step in range(first, first + job.steps):
+            faults = [fault for fault in job.faults if fault.step == step]
+            if job.fault_every and shortest and random.random() * job.fault_every < 1:
+                faults.append(_random_fault(job, step, shortest, random))
+            _step(ranks, step, faults)
+            shortest = min(shortest or ranks[0].step_ns, ranks[0].step_ns)
+            until = min(rank.now for rank in ranks)
+            for rank in ranks:
+                pending += rank.drain(until)
+            pending.sort(key=_at)
+            final = bisect_right(pending, until, key=_at)
+            yield from pending[:final]
+            del pending[:final]
+        for rank in ranks:
+            pending += rank.stop(first + job.steps)
+        yield from sorted(pending, key=_at)
+        opened = (max(rank.stopped for rank in ranks) + job.gap_steps * shortest) // US * US + US
+
+
+def _step(ranks: list[Rank], step: int, faults: list[Fault]) -> None:
+    meetings: Meetings = {}
+    running = deque(rank.step(step, faults, meetings) for rank in ranks)
+    while running:
+        turn = running.popleft()
+        for _ in turn:
+            running.append(turn)
+            break
+
+
+def _random_fault(job: Job, step: int, step_ns: int, random: Random) -> Fault:
+    kinds: list[Literal["slow", "bubble", "stall"]] = ["slow", "stall"]
+    if job.stages > 1:
+        kinds.append("bubble")
+    kind = random.choice(kinds)
+    # A stall shows only once the device has run out of queued steps.
+    steps = random.uniform(0.8, 2.0) + (job.run_ahead if kind == "stall" else 0)
+    return Fault(step, random.randrange(job.ranks), kind, int(steps * step_ns))

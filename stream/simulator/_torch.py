@@ -1,0 +1,132 @@
+"""torch_npu's threads, and the op_range and op_mark records that they leave.
+
+Ops run on the Python thread, or on autograd's while it waits. They enqueue their launches for a worker thread, and a
+correlation id ties each enqueue to its dequeue.
+"""
+
+from functools import lru_cache
+from random import Random
+from struct import Struct
+
+from ._clock import US, Clock
+from ._framework import STACK, Framework, Launch, fields, tlv
+from ._job import Job
+from ._layouts import Layout
+from ._program import HIDDEN_SHAPE, Kind, Op
+from ._writers import FrameworkQueue
+
+_RANGE = Struct("<3q4Q")
+_MARK = Struct("<q4Q")
+_FUNCTION, _BACKWARD_FUNCTION, _USER = 0, 1, 7
+_ENQUEUE, _DEQUEUE = 0, 2
+_SHAPE = ",".join(map(str, HIDDEN_SHAPE))
+_FLOPS = 2 * HIDDEN_SHAPE[0] * HIDDEN_SHAPE[1] * HIDDEN_SHAPE[2] ** 2
+
+
+@lru_cache(maxsize=1 << 12)
+def _fields(layout: Layout, name: str, details: bool) -> bytes:
+    first = layout.name_field
+    pairs = [(first, name)]
+    if details:
+        stack = 6 if layout.fixed_bytes == 57 else 8
+        pairs += [(first + 1, "c10::BFloat16;c10::BFloat16"), (first + 2, f"{_SHAPE};{_SHAPE}")]
+        pairs += [(stack, STACK), (stack + 1, "Transformer;Block")]
+        if name == "aten::matmul":
+            pairs.append((stack + 2, f"flops:{_FLOPS}"))
+    return fields(*pairs)
+
+
+class Torch(Framework):
+    def __init__(
+        self,
+        pid: int,
+        launch: Launch,
+        random: Random,
+        *,
+        job: Job,
+        layout: Layout,
+        clock: Clock,
+        queue: FrameworkQueue,
+        path: str,
+    ) -> None:
+        super().__init__(pid, launch, random)
+        self._details = job.details
+        self._layout = layout
+        self._ticks = clock.host
+        self._add = queue.records.append
+        self._path = path
+        self._marks_path = path.replace("op_range", "op_mark")
+        self._correlation = 0
+        self._sequence = 0
+        self._unmatched: dict[str, list[int]] = {}
+        """Sequence numbers of forward ops that await their backward, by cell."""
+
+    def run(self, op: Op) -> None:
+        thread = self.pid + 1 if op.backward else self.pid
+        begin = self.now + self._python_ns()
+        self.now = begin + 5 * US
+        queued = f"Hccl{op.name}" if op.kind is Kind.COLLECTIVE else op.api if op.kind is Kind.KERNEL else op.aten
+        self._correlation += 1
+        self._queue_marks(_ENQUEUE, queued, thread, begin + 2 * US, begin + 3 * US)
+        if op.kind in (Kind.KERNEL, Kind.COLLECTIVE):
+            self._range(queued, thread, begin + 1400, begin + 3600)
+        # Events are queued by the stream's own code, outside any op.
+        if op.kind not in (Kind.RECORD, Kind.WAIT):
+            sequence = self._sequence_number(op)
+            own = -1 if op.backward else sequence
+            self._range(op.aten, thread, begin + 600, self.now - 600, own, details=self._details)
+            if op.backward:
+                node = f"{op.name.removesuffix('Grad')}Backward0"
+                self._range(node, thread, begin + 200, self.now - 200, sequence, _BACKWARD_FUNCTION)
+                self._range(f"autograd::engine::evaluate_function: {node}", thread, begin, self.now)
+        taken = max(self.launched + 200, begin + 4 * US)
+        self.launched = self._launch(op, self.pid + 2, taken + 600) + 600
+        self._queue_marks(_DEQUEUE, queued, self.pid + 2, taken, self.launched)
+
+    def fetch(self, ns: int) -> None:
+        name = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+        self._range(name, self.pid, self.now, self.now + ns, scope=_USER)
+        self.now += ns
+        self._unmatched.clear()
+
+    def mark(self, step: int, begin: int, end: int) -> None:
+        self._range(f"ProfilerStep#{step}", self.pid, begin, end, scope=_USER)
+
+    def _sequence_number(self, op: Op) -> int:
+        if op.kind is not Kind.KERNEL:
+            return -1
+        cell = op.scope.removeprefix("Gradients/").rpartition("-op")[0].removesuffix("Grad")
+        waiting = self._unmatched.setdefault(cell, [])
+        if op.backward:
+            return waiting.pop(0) if waiting else -1
+        self._sequence += 1
+        waiting.append(self._sequence)
+        return self._sequence
+
+    def _range(
+        self,
+        name: str,
+        thread: int,
+        begin: int,
+        end: int,
+        sequence: int = -1,
+        scope: int = _FUNCTION,
+        *,
+        details: bool = False,
+    ) -> None:
+        forward_thread = int(scope == _BACKWARD_FUNCTION)
+        fixed = _RANGE.pack(self._ticks(begin), self._ticks(end), sequence, self.pid, thread, thread, forward_thread)
+        flags = bytes((scope, False) if self._layout.fixed_bytes == 58 else (False,))
+        self._add((end, tlv(1, fixed + flags + _fields(self._layout, name, details)), self._path))
+
+    def _queue_marks(self, category: int, name: str, thread: int, begin: int, end: int) -> None:
+        outer, name_field = (2, 1) if self._layout.name_field == 2 else (1, 2)
+        text = tlv(name_field, name.encode())
+        # An enqueue learns its id only once it has a place in the queue.
+        edges = (
+            (begin, category, self._correlation if category == _DEQUEUE else 0),
+            (end, category + 1, self._correlation),
+        )
+        for at, kind, correlation in edges:
+            fixed = _MARK.pack(self._ticks(at), kind, correlation, thread, self.pid)
+            self._add((at, tlv(outer, fixed + text), self._marks_path))
