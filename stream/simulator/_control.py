@@ -175,6 +175,8 @@ class Control:
                 "hwtype": "aarch64",
                 "jobInfo": "NA",
                 "mac": "00-00-00-00-00-00",
+                "memoryTotal": 2_111_190_672,
+                "netCard": [],
                 "pid": str(self.pid),
                 "pid_name": "python",
                 "platform_version": chip.platform,
@@ -194,6 +196,8 @@ class Control:
         return msgspec.json.encode(
             {
                 **{f"{core}_{key}": "" for core in ("ai_core", "aiv") for key in unused},
+                "aicore_sampling_interval": 10,
+                "aiv_sampling_interval": 10,
                 "devices": owner,
                 "host_profiling": int(not on_device),
                 "hwts_log": "on" if hwts else "",
