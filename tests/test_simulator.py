@@ -183,7 +183,8 @@ def test_msprof_finds_the_true_iterations(tmp_path):
     found, steps = export(MODES["static"], tmp_path)
     rows = found.tables["step_trace"]
     assert [int(row["Iteration ID"]) for row in rows] == [step.step for step in steps]
-    assert [ns(row["Iteration Time(us)"]) for row in rows] == [step.duration_ns for step in steps]
+    # The table ends an iteration at its "iteration end" tag, one task before the "model end" that ends a step.
+    assert [ns(row["Iteration Time(us)"]) for row in rows] == [step.duration_ns - 600 for step in steps]
 
 
 def test_torch_npu_finds_the_true_steps_and_queue_pairs(tmp_path):

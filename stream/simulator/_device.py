@@ -129,9 +129,10 @@ class Device:
         steps = ((start + 600, start + 800), (start + 820, met + 2 * US), (met + 2 * US + 20, end))
         extent = (steps[0][0], end)
         if op.kind is Kind.FUSED:
-            extent = (start, self._task(tasks[0], Entry.AI_CPU, start, end + 400))
+            # The operator lasts as long as the tasks it expands to, not as long as the kernel around them.
+            self._task(tasks[0], Entry.AI_CPU, start, end + 400)
             self._expand(op, steps, (Entry.C_CORE, *_ENTRIES[1:]))
-            self._files.aicpu_turn(tasks[0], *extent, op)
+            self._files.aicpu_turn(tasks[0], start, end + 400, op)
         elif self._expansion == "ffts":
             self._task(tasks[0], Entry.AI_CORE, start, end + 600, swapped=True)
             for context, (kind, times) in enumerate(zip(_SUBTASKS, steps, strict=True)):

@@ -49,8 +49,8 @@ def streams(job: Job, *, graph: bool = False) -> dict[str, int]:
     for name in table:
         if graph and not name.endswith("/expanded"):
             table[name] += _GRAPH_OFFSET
-        # An id that only the wide rule can hold.
-        if name == "pp" and CHIPS[job.chip].ids == "wide":
+        # An id that only the wide rule can hold. It goes to a stream that never wraps: flip records keep 11 bits.
+        if graph and name == "pp" and CHIPS[job.chip].ids == "wide":
             table[name] += _BEYOND_NARROW
     return table
 
