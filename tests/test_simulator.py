@@ -27,7 +27,8 @@ MODES = {
     "device-marks": Job(marks="device", framework="none"),
     "static": Job(graph="static", marks="device", level=1),
     "captured": Job(graph="captured", framework="torch"),
-    "captured-mc2": Job(graph="captured", collectives="mc2"),
+    # One step only: from the second replay on, msprof gives a run's MC2 operators one name, and merges them.
+    "captured-mc2": Job(graph="captured", collectives="mc2", steps=1),
     "mstx": Job(mstx=True),
     "910a": Job(chip="910a", first_task_id=65_500),
     "910a-static": Job(chip="910a", graph="static", marks="device", level=1),
@@ -64,7 +65,7 @@ def export(job, root):
 
 @pytest.mark.parametrize("job", MODES.values(), ids=MODES)
 def test_items_come_in_time_order_and_phases_add_up(job):
-    job = replace(job, stages=3, microbatches=4, windows=2, gap_steps=3, run_ahead=2, fault_every=2)
+    job = replace(job, steps=4, stages=3, microbatches=4, windows=2, gap_steps=3, run_ahead=2, fault_every=2)
     items = list(simulate(job))
     assert all(a.at_ns <= b.at_ns for a, b in pairwise(items))
     for rank in range(job.ranks):

@@ -35,6 +35,8 @@ class Subtask(IntEnum):
     SDMA = 8
 
 
+# The 950 numbers its entry types otherwise, and has none for events.
+_ENTRIES_950 = {Entry.AI_CPU: 5, Entry.EVENT_RECORD: 6, Entry.EVENT_WAIT: 7}
 _LOG_MAGIC = 0x6BD3
 _STARS = Struct("<4HQ48x")
 _STARS_SUBTASK = Struct("<4HQBxHH42x")
@@ -60,8 +62,9 @@ class DeviceFiles:
             add((start, _HWTS.pack(0, 0, _LOG_MAGIC, task.id, ticks(start), task.stream)))
             add((end, _HWTS.pack(1, 0, _LOG_MAGIC, task.id, ticks(end), task.stream)))
         elif self._ids == "unique":
-            add((start, _STARS_SHORT.pack(entry << 10, _LOG_MAGIC, task.id, ticks(start))))
-            add((end, _STARS_SHORT.pack(entry << 10 | 1, _LOG_MAGIC, task.id, ticks(end))))
+            head = _ENTRIES_950.get(entry, entry) << 10
+            add((start, _STARS_SHORT.pack(head, _LOG_MAGIC, task.id, ticks(start))))
+            add((end, _STARS_SHORT.pack(head | 1, _LOG_MAGIC, task.id, ticks(end))))
         else:
             first, second = self._words(task, entry, swapped)
             add((start, _STARS.pack(entry << 10, _LOG_MAGIC, first, second, ticks(start))))

@@ -81,8 +81,9 @@ class Job:
         fitting = [name for name, layout in LAYOUTS.items() if layout.framework == self.framework]
         if self.layout is not None and self.layout not in fitting:
             raise ValueError(f"layout {self.layout!r} is not one of framework {self.framework!r}: {fitting}")
-        if self.chip == "910a" and self.collectives in ("aicpu", "mc2"):
-            raise ValueError(f"the 910a has no {self.collectives} collectives")
+        # The 910a has neither kind, and no reader shows what marks an MC2 operator's tasks on the 950.
+        if (self.chip, self.collectives) in (("910a", "aicpu"), ("910a", "mc2"), ("950", "mc2")):
+            raise ValueError(f"{self.collectives} collectives cannot be simulated on the {self.chip}")
         if self.flat and (self.windows != 1 or self.op_layout is None or "{rank}" not in self.op_layout.file):
             raise ValueError("a flat directory needs one window, and a layout whose file name holds the rank")
         for fault in self.faults:

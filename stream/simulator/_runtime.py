@@ -123,15 +123,11 @@ class Runtime:
         files, data = self._files, text.encode()
         files.thread = pid
         times = (self._clock.host(begin), self._clock.host(end))
-        body = pack(
-            "<2H4Ii5Qi", 0x5A5A, 120, pid, pid, 0, 2 if end > begin else 3, 0, 0, *times, mark, self._domain(end), 0
-        )
+        domain = files.hash("default", end)
+        body = pack("<2H4Ii5Qi", 0x5A5A, 120, pid, pid, 0, 2 if end > begin else 3, 0, 0, *times, mark, domain, 0)
         for segment, first in enumerate(range(0, len(data), _TEXT_BYTES)):
             payload = pack("<HH4x", 1, segment) + body + data[first : first + _TEXT_BYTES]
             files.additional(TX, "msproftx", end, payload)
-
-    def _domain(self, at: int) -> int:
-        return self._files.hash("default", at)
 
     @contextmanager
     def _unaging(self) -> Iterator[None]:
