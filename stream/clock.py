@@ -1,5 +1,6 @@
 """Counter ticks to nanoseconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,3 +34,9 @@ class Clock:
         reach = self.ticks_in(PLAUSIBLE_NS if self.dated else UNANCHORED_LIMIT)
         signed = ticks.astype(np.int64)
         return (signed > max(0, self.anchor_ticks - reach)) & (signed < min(self.anchor_ticks + reach, 2**62))
+
+
+def nearest(clocks: Sequence[Clock], ticks: Array) -> Clock:
+    """The clock that puts a file's first time closest to the capture's start: the file does not say which it used."""
+    first = int(ticks[0])
+    return min(clocks, key=lambda clock: abs(first - clock.anchor_ticks) / clock.mhz)

@@ -42,6 +42,7 @@ class TaskFlag:
     UNNAMED = 16  # ran on an AI core with no host record, so the vendor does not count it as computing
     COLLECTIVE = 32
     BUBBLE = 64
+    UNFINISHED = 128  # a lost task that was still due when the files ended
 
 
 # `detail` is a JSON object. `number` is a mark's step number, and otherwise torch's sequence number.

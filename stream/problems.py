@@ -16,7 +16,6 @@ class Damage(StrEnum):
     UNKNOWN_LAYOUT = "unknown_layout"
     MISSING_SLICE = "missing_slice"
     MISSING_FILE = "missing_file"
-    LOST_RECORDS = "lost_records"
     TORN_TAIL = "torn_tail"
     TOO_LARGE = "too_large"
     UNREADABLE = "unreadable"

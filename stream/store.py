@@ -39,6 +39,7 @@ class Timeline:
         self.instants = Table(spool, SPAN)  # mstx on the device; `thread` is the stream
         self.launched_until = NO_TIME  # every task launched before this host time is in the tables
         self.started_until = NO_TIME  # so is all computing and communication that began before this device time
+        self.recorded_until = NEVER  # where the host's records stop, if the capture was cut short
         self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis
         self.kernels = self.linked_kernels = 0
         self.lead = 0  # the most that any task appeared to start before its launch

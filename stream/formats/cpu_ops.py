@@ -1,5 +1,7 @@
 """cpu_op_execute_timestamp: the kernels that MindSpore ran on the CPU, as `name;HostCpuOps;start,ms,tid ...` lines."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..clock import Clock
@@ -22,7 +24,7 @@ class CpuOpsReader:
         self._offset = 0
         self._name: int | None = None  # of the line that is being read
 
-    def read(self, piece: Piece | None, clock: Clock) -> None:
+    def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
         *lines, rest = (self._carry + (piece.data if piece else b"\n")).split(b"\n")
         rows: list[tuple[int, int, int, int, int]] = []
         for line in lines:

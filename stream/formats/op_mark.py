@@ -1,8 +1,10 @@
 """torch.op_mark: when each op entered and left torch_npu's task queue."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ..clock import Clock
+from ..clock import Clock, nearest
 from ..columns import NO_TIME, OP, OpKind, columns, convert, join, pick
 from ..inbox import Inbox, Piece
 from ..store import Store
@@ -19,13 +21,17 @@ class OpMarkReader:
         self.inbox = inbox
         self.progress = NO_TIME
         self._store = store
+        self._clock: Clock | None = None
         self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=2)
         self._open = np.zeros(0, _EDGE)
 
-    def read(self, piece: Piece | None, clock: Clock) -> None:
+    def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
         if (found := self._records.read(piece)) is None:
             return
         records, names, offsets = found
+        if not len(records):
+            return
+        clock = self._clock = self._clock or nearest(clocks, records["time"])
         self._store.records[self.inbox.format] += len(records)
         sound = clock.plausible(records["time"])
         self.inbox.report_bad_times(self.inbox.name, offsets[~sound])

@@ -2,11 +2,12 @@
 
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..clock import Clock
+from ..clock import Clock, nearest
 from ..columns import OP, OpKind, pick
 from ..inbox import Inbox, Piece
 from ..store import Store
@@ -53,6 +54,7 @@ class OpRangeReader:
     def __init__(self, inbox: Inbox, store: Store) -> None:
         self.inbox = inbox
         self._store = store
+        self._clock: Clock | None = None
         self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=4)
         self._is_torch = inbox.name.endswith("torch.op_range")
         store.strings.placeholders = mindspore_names.late_events(is_2_6_0=False)
@@ -61,10 +63,13 @@ class OpRangeReader:
     def layout(self) -> str | None:
         return self._records.layout and self._records.layout.name
 
-    def read(self, piece: Piece | None, clock: Clock) -> None:
+    def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
         if (found := self._records.read(piece)) is None:
             return
         records, meanings, offsets = found
+        if not len(records):
+            return
+        clock = self._clock = self._clock or nearest(clocks, records["end"])
         ops = np.zeros(len(records), OP)
         ops["name"], ops["detail"], ops["kind"], step_numbers = meanings.T
         present = records.dtype.names or ()

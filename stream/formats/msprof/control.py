@@ -1,0 +1,123 @@
+"""The small files beside a PROF folder's data: its clock anchors, its chip, and whether it has ended."""
+
+import re
+from typing import Annotated
+
+import msgspec
+
+from ...clock import Clock
+from ..documents import Documents
+
+ARM_COUNTER_MHZ = 100.0
+V6_PLATFORMS = (15, 16)
+_LOG_LINE = re.compile(r"^\s*(\w+)\s*:\s*([0-9]{1,18})\s*?\n", re.MULTILINE)
+
+
+class _Cpu(msgspec.Struct):
+    frequency: float | str = msgspec.field(default="", name="Frequency")
+
+
+class _Device(msgspec.Struct):
+    hwts_frequency: float | str = ""
+
+
+class Info(msgspec.Struct):
+    hostname: str = ""
+    hwtype: str = ""
+    pid: int | str = ""
+    rank_id: int = -1
+    platform_version: int | str = ""
+    cpus: list[_Cpu] = msgspec.field(default_factory=list, name="CPU")
+    devices: list[_Device] = msgspec.field(default_factory=list, name="DeviceInfo")
+
+    @property
+    def host_mhz(self) -> float | None:
+        return _mhz(self.cpus[0].frequency) if self.cpus else None
+
+    @property
+    def device_mhz(self) -> float | None:
+        return _mhz(self.devices[0].hwts_frequency) if self.devices else None
+
+    @property
+    def is_v6(self) -> bool:
+        return str(self.platform_version) in map(str, V6_PLATFORMS)
+
+
+class _Start(msgspec.Struct):
+    unix_us: Annotated[int, msgspec.Meta(ge=0, lt=2**52)] = msgspec.field(name="collectionTimeBegin")
+    monotonic_ns: Annotated[int, msgspec.Meta(ge=0, lt=2**60)] = msgspec.field(name="clockMonotonicRaw")
+
+
+class _Sample(msgspec.Struct):
+    stars_acsq_task: str = ""
+    hwts_log: str = ""
+
+
+def _mhz(stated: float | str) -> float | None:
+    text = str(stated).strip()
+    return float(text) if re.fullmatch(r"[1-9][0-9]{0,4}(\.[0-9]*)?", text) else None
+
+
+def _anchor_log(text: str) -> dict[str, int]:
+    values = {key: int(value) for key, value in _LOG_LINE.findall(text)}
+    if not {"cntvct", "clock_monotonic_raw"} <= values.keys():
+        raise ValueError("it lacks cntvct or clock_monotonic_raw")
+    return values
+
+
+class Control:
+    """The files of `host/`, or of one `device_<n>/`. Each folder's times use its own anchors, as the vendor's do."""
+
+    def __init__(self, documents: Documents, folder: str, device: int | None) -> None:
+        self._documents, self._folder, self._device = documents, folder, device
+        self.info: Info | None = None
+        self.clock: Clock | None = None
+        self.start_ns = 0
+        self.records_tasks = False
+        self.ended = False
+
+    def path(self, name: str) -> str:
+        return f"{self._folder}/{name}" + ("" if self._device is None or name == "sample.json" else f".{self._device}")
+
+    def refresh(self) -> None:
+        self.info = self._documents.json(self.path("info.json"), Info)
+        sample = self._documents.json(self.path("sample.json"), _Sample) or _Sample()
+        self.records_tasks = "on" in (sample.stars_acsq_task, sample.hwts_log)
+        self.ended = self._documents.json(self.path("end_info"), dict[str, object]) is not None
+        if self.info is None:
+            return
+        if self._device is None:
+            self.clock = self.counter_clock(self.info.host_mhz) if self.info.host_mhz else self.monotonic_clock()
+        elif self.info.device_mhz and (log := self._documents.parse(self.path("dev_start.log"), _anchor_log)):
+            self.clock = self.counter_clock(self.info.device_mhz, log["cntvct"])
+
+    def monotonic_clock(self) -> Clock | None:
+        start = self._start()
+        return start and Clock(1000, start.monotonic_ns, self.start_ns)
+
+    def counter_clock(self, mhz: float, anchor_ticks: int | None = None) -> Clock | None:
+        start, log = self._start(), self._documents.parse(self.path("host_start.log"), _anchor_log)
+        if not (start and log and self.info):
+            return None
+        monotonic = log["clock_monotonic_raw"] + int(log.get("cntvct_diff", 0) * 1000 / (self.info.host_mhz or 1000))
+        anchor_ns = self.start_ns - start.monotonic_ns + min(monotonic, 2**60)
+        return Clock(mhz, log["cntvct"] if anchor_ticks is None else anchor_ticks, anchor_ns)
+
+    def framework_clocks(self, counter_mhz: float | None) -> list[Clock]:
+        """What op_range may count in. MindSpore reads the counter even where CANN does not know its frequency."""
+        if self.info is None or self.clock is None:
+            return []
+        mhz = self.info.host_mhz or counter_mhz or (ARM_COUNTER_MHZ if self.info.hwtype == "aarch64" else None)
+        return [clock for clock in (self.counter_clock(mhz) if mhz else None, self.monotonic_clock()) if clock]
+
+    def missing(self) -> tuple[str, str]:
+        """The file that keeps the clock unknown, and why."""
+        for name in ("info.json", "start_info", "host_start.log", *(() if self._device is None else ("dev_start.log",))):
+            if self.path(name) not in self._documents.contents:
+                return self.path(name), "this file is missing"
+        return self.path("info.json"), "this file and its neighbours give no clock"
+
+    def _start(self) -> _Start | None:
+        if start := self._documents.json(self.path("start_info"), _Start):
+            self.start_ns = start.unix_us * 1000
+        return start

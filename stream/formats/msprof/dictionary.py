@@ -1,0 +1,88 @@
+"""hash_dic and type_info_dic: the names behind the numbers. They land up to a second after the records."""
+
+import re
+from collections.abc import Callable
+
+from ...inbox import Inbox, Piece
+from ...problems import Damage
+from .vocabulary import TYPES
+
+MAX_LINE_BYTES = 1 << 20
+_HASH_LINE = re.compile(r"([0-9]{1,20}):(.*)", re.DOTALL)
+_TYPE_LINE = re.compile(r"([0-9]{1,10})_([0-9]{1,10}):(.*)", re.DOTALL)
+# Known in advance, so that a bubble is a bubble even if the dictionary is late or lost.
+_COLLECTIVES = "send receive batchSendRecv allReduce allGather reduceScatter broadcast alltoall alltoallv reduce"
+
+
+def name_hash(text: str) -> int:
+    high = low = 0
+    for byte in text.encode():
+        high, low = (high * 29 + byte) & 0xFFFFFFFF, (low * 131 + byte) & 0xFFFFFFFF
+    return high << 32 | low
+
+
+class Dictionary:
+    def __init__(self) -> None:
+        self.came_late = False  # a name arrived after something had to do without it
+        self._texts = {name_hash(name): name for name in (f"hcom_{kind}_" for kind in _COLLECTIVES.split())} | {0: ""}
+        self._types = {(level, number): name for level, names in TYPES.items() for number, name in names.items()}
+        self._missed: set[int] = set()
+        self._used_types: set[tuple[int, int]] = set()
+
+    def has_text(self, identity: int) -> bool:
+        return identity in self._texts or identity in self._missed
+
+    def text(self, identity: int) -> str:
+        if (known := self._texts.get(identity)) is not None:
+            return known
+        self._missed.add(identity)
+        return str(identity)
+
+    def has_type(self, level: int, number: int) -> bool:
+        return (level, number) in self._types or (level, number) in self._used_types
+
+    def type_name(self, level: int, number: int) -> str:
+        self._used_types.add((level, number))
+        return self._types.get((level, number)) or str(number)
+
+    def add_text(self, line: str) -> bool:
+        if match := _HASH_LINE.fullmatch(line):
+            self.came_late |= int(match[1]) in self._missed
+            self._texts[int(match[1])] = match[2]
+        return bool(match)
+
+    def add_type(self, line: str) -> bool:
+        if match := _TYPE_LINE.fullmatch(line):
+            key = int(match[1]), int(match[2])
+            self.came_late |= key in self._used_types and self._types.get(key) != match[3]
+            self._types[key] = match[3]
+        return bool(match)
+
+
+class LineReader:
+    def __init__(self, inbox: Inbox, add: Callable[[str], bool], texts_span_lines: bool) -> None:
+        self.inbox = inbox
+        self._add, self._texts_span_lines = add, texts_span_lines
+        self._carry = b""
+        self._last = Piece("", 0, b"")
+        self._any_good = False
+
+    def read(self, piece: Piece | None) -> int:
+        self._last = piece or self._last._replace(offset=self._last.offset + len(self._last.data), data=b"\n")
+        offset = self._last.offset - len(self._carry)
+        *lines, self._carry = (self._carry + self._last.data).split(b"\n")
+        if len(self._carry) > MAX_LINE_BYTES:
+            self._report(offset, Damage.TOO_LARGE, f"a line is longer than {MAX_LINE_BYTES >> 20} MiB")
+            self._carry = b""
+        count = 0
+        for line in lines:
+            text = line.decode("utf-8-sig", "replace").removesuffix("\r")
+            if self._add(text):
+                count, self._any_good = count + 1, True
+            elif text.strip() and not (self._texts_span_lines and self._any_good):
+                self._report(offset, Damage.BAD_TEXT, "the line is not a number, a colon and a name")
+            offset += len(line) + 1
+        return count
+
+    def _report(self, offset: int, damage: Damage, cause: str) -> None:
+        self.inbox.problems.report(self._last.file, max(0, offset), self.inbox.format, damage, cause)

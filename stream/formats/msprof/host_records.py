@@ -1,0 +1,211 @@
+"""CANN's host streams, decoded into tables that keep the host's raw ticks: its joins are defined on those."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...clock import Clock
+from ...columns import MILLISECOND, NEVER, NO_TIME, SPAN, Array, columns, convert, pick
+from ...joins import groups, map_distinct
+from ...store import Store
+from ...table import Table
+from .dictionary import Dictionary
+from .records import RecordReader, host_layout
+from .tensors import ENTRY, Tensors
+from .vocabulary import HCCL, LEVELS, NODE
+
+# Records of different threads are not quite in time order.
+DISORDER_NS = 10 * MILLISECOND
+MAX_OPEN_EVENTS = 100_000
+
+CALL = columns(i8="start end", u8="item", u4="thread type", u2="level")
+TRACK = columns(i8="start end", u8="binary", u4="thread stream task type", u2="device blocks ratio")
+# What is said about a node, at a moment inside it.
+NODE_INFO = columns(i8="start end", u8="op op_type", u4="thread core blocks hf32", u1="static")
+TENSOR_INFO = columns(i8="start end", u8="op", u4="thread tensors")
+CONTEXT = columns(i8="start end", u8="op", u4="thread context")
+HCCL_OP = columns(i8="start end", u8="algorithm count group", u4="thread", u1="data_type")
+HCCL_TASK = columns(i8="start end", u8="group", u4="thread")
+CAPTURED_STREAM = columns(i8="start end", u4="destroyed stream model device")
+CAPTURED_OP = columns(i8="start end key", u8="op op_type", u4="core blocks hf32 tensors", u1="static")
+
+_API = host_layout(40, request=(12, "<u4"), end=(24, "<i8"), item=(32, "<u8"))
+_TRACK = host_layout(
+    64,
+    length=(12, "<u4"),
+    device=(24, "<u2"),
+    stream=(26, "<u2"),
+    task=(28, "<u4"),
+    task_type=(32, "<u4"),
+    binary=(40, "<u8"),
+    blocks=(48, "<u2"),
+    ratio=(52, "u1"),
+)
+_TRACK_V2 = host_layout(
+    64, device=(24, "<u2"), stream=(28, "<u4"), task=(32, "<u4"), task_type=(36, "<u4"), binary=(40, "<u8")
+)
+_NODE_INFO = host_layout(64, op=(24, "<u8"), core=(32, "<u4"), op_type=(36, "<u8"), blocks=(44, "<u4"), hf32=(48, "<u4"))
+_TENSOR_INFO = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), entries=(36, ("<u4", (5, ENTRY))))
+_CONTEXT = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), contexts=(36, ("<u4", 55)))
+_HCCL_OP = host_layout(64, data_type=(25, "u1"), algorithm=(26, "<u8"), count=(34, "<u8"), group=(42, "<u8"))
+_HCCL_TASK = host_layout(256, group=(40, "<u8"))
+_CAPTURED_STREAM = host_layout(64, destroyed=(24, "<u2"), stream=(26, "<u2"), model=(30, "<u2"), device=(32, "<u2"))
+CAPTURED_OP_HEAD = {
+    "device": (28, "<u4"),
+    "stream": (32, "<u4"),
+    "task": (36, "<u4"),
+    "core": (40, "<u4"),
+    "blocks": (44, "<u4"),
+    "op": (48, "<u8"),
+    "op_type": (56, "<u8"),
+    "hf32": (80, "<u4"),
+    "count": (84, "<u4"),
+}
+_CAPTURED_OP = host_layout(256, **CAPTURED_OP_HEAD, entries=(88, ("<u4", (3, ENTRY))))
+_STREAM_SPEC = host_layout(64, wide=(24, "u1"))
+_MC2_GROUP = host_layout(256, group=(24, "<u8"), stream=(44, "<u4"))
+
+
+def task_key(device: Array, stream: Array, task: Array) -> Array:
+    key: Array = (device.astype(np.int64) & 0x7F) << 56 | (stream.astype(np.int64) & 0xFFFFFF) << 32 | task
+    return key
+
+
+def _at_moment(records: Array, dtype: np.dtype[Any]) -> Array:
+    rows = convert(records, dtype)
+    rows["start"] = rows["end"] = records["time"]
+    return rows
+
+
+class Kind(NamedTuple):
+    dtype: np.dtype[Any]
+    add: Callable[[Array, bool], None]  # the records, and whether their file is `unaging`
+    timed: bool = True
+
+
+class HostRecords:
+    def __init__(self, store: Store, dictionary: Dictionary, clock: Clock, is_v6: bool) -> None:
+        self.clock, self.dictionary, self.is_v6 = clock, dictionary, is_v6
+        self.tensors = Tensors(store.strings)
+        spool = store.spool
+        self.calls = Table(spool, CALL)
+        self.tracks = Table(spool, TRACK)
+        self.standing_tracks = Table(spool, TRACK)  # a static graph's, reported once for all its runs
+        self.node_info = Table(spool, NODE_INFO)
+        self.tensor_info = Table(spool, TENSOR_INFO)
+        self.contexts = Table(spool, CONTEXT)
+        self.hccl_ops = Table(spool, HCCL_OP)
+        self.hccl_tasks = Table(spool, HCCL_TASK)
+        self.captured_streams = Table(spool, CAPTURED_STREAM)
+        self.captured_ops = Table(spool, CAPTURED_OP, "key")
+        self.mc2_groups: dict[int, int] = {}  # by AI CPU stream
+        self.wide_streams: bool | None = None
+        self.latest_node: dict[int, int] = {}  # by thread: when its last finished node began
+        self.used_until = NO_TIME  # rows up to here have been resolved
+        self.gave_up_at = NO_TIME  # the last row that was resolved without the node that it waited for
+        self.came_late = False
+        self._store = store
+        self._open_events: dict[tuple[int, ...], int] = {}
+        self.kinds = {
+            "api_event.data": Kind(_API, self._add_calls),
+            "compact.task_track": Kind(_TRACK, self._add_tracks),
+            "compact.task_track_v2": Kind(_TRACK_V2, self._add_tracks),
+            "compact.node_basic_info": Kind(_NODE_INFO, self._add_node_info),
+            "compact.hccl_op_info": Kind(_HCCL_OP, self._plain(self.hccl_ops)),
+            "compact.capture_stream_info": Kind(_CAPTURED_STREAM, self._plain(self.captured_streams)),
+            "compact.expand_stream_spec": Kind(_STREAM_SPEC, self._add_stream_spec, timed=False),
+            "additional.tensor_info": Kind(_TENSOR_INFO, self._add_tensor_info),
+            "additional.context_id_info": Kind(_CONTEXT, self._add_contexts),
+            "additional.hccl_info": Kind(_HCCL_TASK, self._plain(self.hccl_tasks)),
+            "additional.capture_op_info": Kind(_CAPTURED_OP, self.add_captured_ops, timed=False),
+            "additional.mc2_comm_info": Kind(_MC2_GROUP, self._add_mc2_groups, timed=False),
+        }
+
+    def add(self, kind: Kind, reader: RecordReader, records: Array, unaging: bool) -> None:
+        if kind.timed:
+            records = reader.timely(records, self.clock, exempt=records["time"] == 0)
+        if len(records):
+            kind.add(records, unaging)
+
+    def named_calls(self) -> Iterator[Array]:
+        for calls in self.calls.in_order():
+            spans = convert(calls, SPAN)
+            spans["start"], spans["end"] = self.clock.to_ns(calls["start"]), self.clock.to_ns(calls["end"])
+            labels = map_distinct(self._label_call, np.uint32, calls["level"], calls["type"], calls["item"])
+            spans["name"], spans["detail"] = labels.T
+            yield spans
+
+    def _label_call(self, level: int, type: int, item: int) -> tuple[int, int]:
+        strings = self._store.strings
+        name = f"{LEVELS.get(level, level)}@{self.dictionary.type_name(level, type)}"
+        item_name = self.dictionary.text(item) if level in (NODE, HCCL) else str(item or "")
+        return strings.intern(name), strings.intern_object({"item_id": item_name} if item_name else {})
+
+    def _append(self, table: Table, rows: Array) -> None:
+        if len(rows):
+            self.came_late |= int(rows["end"].min()) < self.used_until - self.clock.ticks_in(DISORDER_NS)
+            table.append(rows)
+
+    def _plain(self, table: Table) -> Callable[[Array, bool], None]:
+        return lambda records, _: self._append(table, _at_moment(records, table.dtype))
+
+    def _add_calls(self, records: Array, unaging: bool) -> None:
+        calls = convert(records, CALL)
+        calls["start"] = records["time"]
+        for index in np.flatnonzero(records["end"] == -1).tolist():
+            key = tuple(int(records[name][index]) for name in ("thread", "level", "type", "request", "item"))
+            if (start := self._open_events.pop(key, None)) is not None:
+                calls["start"][index], calls["end"][index] = start, records["time"][index]
+            elif len(self._open_events) < MAX_OPEN_EVENTS:
+                self._open_events[key] = int(records["time"][index])
+        calls = pick(calls, (calls["end"] >= calls["start"]) & self.clock.plausible(calls["end"]))
+        nodes = pick(calls, calls["level"] == NODE)
+        for thread, members in groups(nodes["thread"]):
+            self.latest_node[thread] = max(self.latest_node.get(thread, 0), int(nodes["start"][members].max()))
+        self.came_late |= int(nodes["start"].min(initial=NEVER)) < self.gave_up_at
+        self._append(self.calls, calls)
+        self._store.call_count = len(self.calls)
+
+    def _add_tracks(self, records: Array, unaging: bool) -> None:
+        records = pick(records, records["device"] >> 12 == 0)  # the others ran on a DPU
+        rows = _at_moment(records, TRACK)
+        rows["type"] = records["task_type"]
+        if not self.is_v6:
+            rows["task"] &= 0xFFFF
+        if records.dtype == _TRACK:
+            rows["binary"] *= records["length"] != 16
+            rows["blocks"] *= records["length"] == 40
+            rows["ratio"] &= 7
+        self._append(self.standing_tracks if unaging else self.tracks, rows)
+
+    def _add_node_info(self, records: Array, unaging: bool) -> None:
+        rows = _at_moment(records, NODE_INFO)
+        rows["static"] = unaging
+        self._append(self.node_info, rows)
+
+    def _add_tensor_info(self, records: Array, unaging: bool) -> None:
+        rows = _at_moment(records, TENSOR_INFO)
+        rows["tensors"] = self.tensors.intern(records["count"], records["entries"])
+        self._append(self.tensor_info, rows)
+
+    def _add_contexts(self, records: Array, unaging: bool) -> None:
+        records = pick(records, records["level"] == NODE)  # a collective's contexts need no names
+        owner, place = np.nonzero(np.arange(records["contexts"].shape[1]) < records["count"][:, None])
+        rows = _at_moment(records, CONTEXT).take(owner)
+        rows["context"] = records["contexts"][owner, place]
+        self._append(self.contexts, rows)
+
+    def add_captured_ops(self, records: Array, unaging: bool) -> None:
+        rows = _at_moment(records, CAPTURED_OP)
+        rows["key"] = task_key(records["device"], records["stream"], records["task"])
+        rows["tensors"] = self.tensors.intern(records["count"], records["entries"])
+        self.captured_ops.append(rows)
+
+    def _add_stream_spec(self, records: Array, unaging: bool) -> None:
+        wide = bool(records["wide"][-1] == 1)
+        self.came_late |= self.wide_streams not in (None, wide)
+        self.wide_streams = wide
+
+    def _add_mc2_groups(self, records: Array, unaging: bool) -> None:
+        self.mc2_groups.update(zip(records["stream"].tolist(), records["group"].tolist(), strict=True))

@@ -1,0 +1,141 @@
+"""What a launched task is called and what it counts as, from the node that it was launched in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...columns import Array, TaskFlag, columns, convert, join, pick
+from ...joins import Keyed, innermost, map_distinct
+from ...strings import Strings
+from ...table import Table
+from .host_records import HostRecords, task_key
+from .vocabulary import CORE_TYPES, spell
+
+_OUTSIDE_BOUNDS = "KERNEL_AICORE KERNEL_AIVEC KERNEL_MIX_AIC KERNEL_MIX_AIV FFTS_PLUS PROFILING_ENABLE PROFILING_DISABLE"
+
+
+class Role:
+    KERNEL = 1
+    FFTS = 2
+    AWAITED = 4  # the device is known to log it
+    BOUNDS = 8
+    EXECUTE = 16
+    NO_TASK = 32
+    OUTSIDE_CALLS = 64
+    STANDING = 128  # reported once, and run at every replay of its graph
+    MASTER = 256  # sets its collective's extent
+    CONTEXTS = 512  # its subtasks are different ops
+    SEEN = 1024  # some of its subtasks have run
+
+
+def role_of(type_name: str) -> int:
+    is_kernel = type_name.startswith("KERNEL") or type_name == "STARS_COMMON"
+    logged = ("FFTS_PLUS", "MEMCPY_ASYNC", "EVENT_RECORD", "EVENT_WAIT", "NOTIFY_RECORD", "NOTIFY_WAIT", "MODEL_EXECUTE")
+    return (
+        Role.KERNEL * is_kernel
+        | Role.FFTS * (type_name == "FFTS_PLUS")
+        | Role.AWAITED * (is_kernel or type_name in logged)
+        | Role.BOUNDS * (type_name not in _OUTSIDE_BOUNDS.split())
+        | Role.EXECUTE * (type_name == "MODEL_EXECUTE")
+        | Role.NO_TASK * (type_name in ("FLIP_TASK", "MAINTENANCE"))
+        | Role.OUTSIDE_CALLS * type_name.startswith(("PROFILING_", "FLIP_TASK", "MAINTENANCE"))
+    )
+
+
+class Notes(NamedTuple):
+    """Records, and for each the index of the node that it speaks of."""
+
+    rows: Array
+    node: Array
+
+    @classmethod
+    def of(cls, table: Table, nodes: Array) -> "Notes":
+        if not (len(table) and len(nodes)):
+            return cls(np.zeros(0, table.dtype), np.zeros(0, np.intp))
+        rows, owners = [], [np.zeros(0, np.intp)]
+        for block in table.overlapping(int(nodes["start"].min()), int(nodes["end"].max())):
+            owner = innermost(nodes, block["thread"], block["start"], open_start=True)
+            rows.append(pick(block, owner >= 0))
+            owners.append(owner[owner >= 0])
+        return cls(join(rows, table.dtype), np.concatenate(owners))
+
+    def first(self, node: Array) -> Array:
+        return Keyed(self.node, np.arange(len(self.node))).earliest(node, np.zeros(len(node), np.intp))
+
+    def named(self, node: Array, op: Array) -> Array:
+        """The record about that op in that node, or else the node's first."""
+        found = Keyed(self.rows["op"], self.node).earliest(op, node)
+        return np.where(np.append(self.node, -2)[found] == node, found, self.first(node))
+
+
+# `op` and `op_type` are dictionary hashes. The other columns mean something only if `detailed`.
+DESCRIPTION = columns(u8="op op_type", u4="core blocks hf32 tensors", u1="static detailed")
+
+
+class KernelNames:
+    def __init__(self, host: HostRecords, strings: Strings) -> None:
+        self._host, self._strings = host, strings
+
+    def from_nodes(self, nodes: Array, node: Array, op: Array) -> Array:
+        """Describes the op `op` of each `node`: at Level0 only its name is known."""
+        descriptions = np.zeros(len(node), DESCRIPTION)
+        descriptions["op"] = op
+        info = Notes.of(self._host.node_info, nodes)
+        if len(info.rows):
+            known = convert(info.rows, DESCRIPTION)
+            known["detailed"] = True
+            tensors = Notes.of(self._host.tensor_info, nodes)
+            owner = info.named(tensors.node, tensors.rows["op"])
+            known["tensors"] = self._host.tensors.gather(owner[owner >= 0], tensors.rows["tensors"][owner >= 0], len(known))
+            found = info.named(node, op)
+            descriptions[found >= 0] = known.take(found[found >= 0])
+        return descriptions
+
+    def without_nodes(self, tracks: Array) -> Array:
+        """A captured graph's kernels have records of their own; any other is known by its binary."""
+        descriptions = np.zeros(len(tracks), DESCRIPTION)
+        descriptions["op"] = tracks["binary"]
+        keys = task_key(tracks["device"], tracks["stream"], tracks["task"])
+        captured = self._host.captured_ops.containing(keys, "key")
+        found = Keyed(captured["key"], captured["start"]).latest(keys, tracks["start"], or_first=True)
+        known = convert(captured, DESCRIPTION)
+        known["detailed"] = known["op_type"] != 0
+        descriptions[found >= 0] = known.take(found[found >= 0])
+        return descriptions
+
+    def are_named(self, descriptions: Array) -> Array:
+        has_text = self._host.dictionary.has_text
+        named: Array = map_distinct(has_text, bool, descriptions["op"]) & map_distinct(has_text, bool, descriptions["op_type"])
+        return named
+
+    def apply(self, tasks: Array, descriptions: Array) -> None:
+        """Sets the name, types, details and flags of the tasks that have a description."""
+        named = np.flatnonzero(descriptions["op"])
+        name, flags = map_distinct(self._name, np.uint32, descriptions["op"][named]).reshape(-1, 2).T
+        named, name, flags = named[flags != 0], name[flags != 0], flags[flags != 0]
+        tasks["name"][named] = name
+        tasks["flags"][named] |= flags.astype(np.uint16)
+        detailed = named[descriptions["detailed"][named] == 1]
+        if len(detailed):
+            keys = (descriptions[key][detailed] for key in ("op_type", "core", "blocks", "hf32", "tensors", "static"))
+            details = map_distinct(self._details, np.uint32, *keys).T
+            tasks["op_type"][detailed], tasks["type"][detailed], tasks["detail"][detailed] = details
+
+    def _name(self, op: int) -> tuple[int, int]:
+        name = self._host.dictionary.text(op)
+        if name.startswith("Lccl"):
+            return 0, 0
+        communicates = name.endswith(("AicpuKernel", "AivKernel"))
+        flags = TaskFlag.KERNEL | (0 if communicates else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
+        return self._strings.intern(name), flags
+
+    def _details(self, op_type: int, core: int, blocks: int, hf32: int, tensors: int, static: int) -> tuple[int, ...]:
+        details = {
+            "OP State": "static" if static else "dynamic",
+            "Block Num": blocks & 0xFFFF,
+            "Mix Block Num": (blocks & 0xFFFF) * (blocks >> 16),
+            "HF32 Eligible": "YES" if hf32 & 1 else "NO",
+        } | self._host.tensors.columns(tensors)
+        intern = self._strings.intern
+        type_name = self._host.dictionary.text(op_type)
+        return intern(type_name), intern(spell(CORE_TYPES, core)), self._strings.intern_object(details)

@@ -1,0 +1,239 @@
+"""Finds the launch call of each task_track row: the innermost span around it on its own thread.
+
+A span is written when it ends, to another file than the row, so a row waits until its span must have landed. The
+outcome has to be the same live and offline. Hence a row that can do without a node looks only a short way ahead.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...columns import (
+    MILLISECOND,
+    NEVER,
+    NO_TIME,
+    SECOND,
+    TASK,
+    UNSET,
+    Array,
+    TaskFlag,
+    column_at,
+    convert,
+    leading,
+    pick,
+)
+from ...delayed import SIBLING_SECONDS, Delayed
+from ...joins import Keyed, groups, innermost, map_distinct
+from ...store import Store
+from ...table import Table
+from .host_records import DISORDER_NS, HostRecords, task_key
+from .kernel_names import KernelNames, Notes, Role, role_of
+from .operators import Operators
+from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_STEP_INFO, RUNTIME
+
+BATCH_ROWS = 16_384
+LOOKAHEAD_NS = 150 * MILLISECOND  # well inside SIBLING_SECONDS
+NODE_PATIENCE_NS = 5 * SECOND  # a launch blocks for as long as the device's queue is full
+DICTIONARY_SECONDS = 2.0
+
+# `start` and `end` are the time of the row, and `serial` is its communication operator's, or -1.
+LAUNCHED = np.dtype([*((name, TASK[name]) for name in TASK.names or ()), ("role", "<u2"), ("serial", "<i8")], align=True)
+
+
+class DeviceLaunches(NamedTuple):
+    tasks: Table
+    contexts: Table  # the subtasks of those with Role.CONTEXTS
+
+
+class _Lane:
+    """One table of rows, and how far it has been resolved."""
+
+    def __init__(self, table: Table, standing: bool) -> None:
+        self.table, self.standing = table, standing
+        self.cursor = 0
+        self.settled = Delayed(SIBLING_SECONDS)
+        self.named = Delayed(DICTIONARY_SECONDS)
+
+    def next_time(self) -> int:
+        return int(self.table.read(self.cursor, self.cursor + 1024)["start"].min(initial=NEVER))
+
+
+class _Spans(NamedTuple):
+    """For each row, the index in `calls` of the span of each level around it, or -1."""
+
+    calls: Array
+    node: Array
+    hccl: Array
+    model: Array
+    call: Array
+    waits: Array  # for a span that has not landed
+
+
+class Launches:
+    def __init__(self, host: HostRecords, store: Store, operators: Operators) -> None:
+        self.devices: dict[int, DeviceLaunches] = {}
+        self.horizon = NO_TIME  # every launch before this has been resolved
+        self.progress = NO_TIME
+        self._host, self._store, self._operators = host, store, operators
+        self._names = KernelNames(host, store.strings)
+        self._lanes = _Lane(host.standing_tracks, standing=True), _Lane(host.tracks, standing=False)
+        self._settled_calls = Delayed(SIBLING_SECONDS, NO_TIME)
+
+    @property
+    def resolved(self) -> int:
+        return sum(lane.cursor for lane in self._lanes)
+
+    @property
+    def total(self) -> int:
+        return sum(len(lane.table) for lane in self._lanes)
+
+    def of(self, device: int) -> DeviceLaunches:
+        if device not in self.devices:
+            self.devices[device] = DeviceLaunches(Table(self._store.spool, LAUNCHED), Table(self._store.spool, LAUNCHED))
+        return self.devices[device]
+
+    def caught_up(self, now: float) -> None:
+        self._settled_calls.observe(now, self._host.calls.extent()[1])
+        for lane in self._lanes:
+            lane.settled.observe(now, len(lane.table))
+            lane.named.observe(now, len(lane.table))
+
+    def advance(self, final: bool) -> bool:
+        """Resolves one batch, if there is one that is ready."""
+        lane, other = sorted(self._lanes, key=_Lane.next_time)
+        rows = lane.table.read(lane.cursor, min(lane.cursor + BATCH_ROWS, NEVER if final else lane.settled.value))
+        rows = rows[: max(1, leading(rows["start"] <= other.next_time()))]
+        count = self._resolve(rows, lane, final) if len(rows) else 0
+        lane.cursor += count
+        if count:
+            self._host.used_until = max(self._host.used_until, int(rows["start"][:count].max()))
+            self.progress = int(self._host.clock.to_ns(np.array(self._host.used_until)))
+        if (waiting := min(lane.next_time(), other.next_time())) == NEVER:
+            self.horizon = NEVER if final else self.progress
+        else:
+            self.horizon = min(self.progress, int(self._host.clock.to_ns(np.array(waiting)))) - DISORDER_NS
+        return count > 0
+
+    def _resolve(self, rows: Array, lane: _Lane, final: bool) -> int:
+        dictionary = self._host.dictionary
+        may_wait_for_names = np.arange(len(rows)) >= (len(rows) if final else lane.named.value - lane.cursor)
+        typed = map_distinct(lambda kind: dictionary.has_type(RUNTIME, kind), bool, rows["type"])
+        rows = rows[: leading(typed | ~may_wait_for_names)]
+        if not len(rows):
+            return 0
+        type_name, role = map_distinct(self._type, np.uint32, rows["type"]).T
+        spans = self._spans(rows, role, lane.standing)
+        descriptions = self._describe(rows, role, spans)
+        items = column_at(spans.calls, "item", np.where(spans.hccl >= 0, spans.node, -1), 0)
+        named = self._names.are_named(descriptions) & map_distinct(dictionary.has_text, bool, items)
+        count = len(rows) if final else leading(self._settled(rows, spans) & (named | ~may_wait_for_names[: len(rows)]))
+        kept = np.flatnonzero(role[:count] & Role.NO_TASK == 0)
+        if not len(kept):
+            return count
+        rows, spans = rows.take(kept), _Spans(spans.calls, *(column[kept] for column in spans[1:]))
+        self._host.gave_up_at = int(rows["start"][spans.waits].max(initial=self._host.gave_up_at))
+        tasks = self._tasks(rows, spans, role[kept], lane.standing)
+        tasks["type"] = type_name[kept]
+        tasks["name"] = np.where(role[kept] & Role.FFTS, 0, type_name[kept])  # 0: the device's log will name it
+        subtasks, parents = self._subtasks(tasks, spans)
+        self._names.apply(tasks, descriptions.take(kept))
+        if len(members := np.flatnonzero((spans.hccl >= 0) & (spans.node >= 0))):
+            tasks["flags"][members] |= TaskFlag.COLLECTIVE
+            is_master = spans.calls["type"][spans.hccl[members]] == HCCL_MASTER
+            tasks["role"][members] |= is_master.astype(np.uint16) * Role.MASTER
+            tasks["serial"][members] = self._operators.register(
+                spans.calls, spans.node[members], tasks.take(members), rows["device"][members]
+            )
+        for device, own in groups(rows["device"]):
+            self.of(device).tasks.append(tasks if len(own) == len(tasks) else tasks.take(own))
+            self.of(device).contexts.append(pick(subtasks, rows["device"][parents] == device))
+        return count
+
+    def _type(self, number: int) -> tuple[int, int]:
+        name = self._host.dictionary.type_name(RUNTIME, number)
+        return self._store.strings.intern(name), role_of(name)
+
+    def _spans(self, rows: Array, role: Array, standing: bool) -> _Spans:
+        calls = self._host.calls.containing(rows["start"])
+        reach = rows["start"] + self._host.clock.ticks_in(LOOKAHEAD_NS)
+
+        def around(level: int) -> tuple[Array, Array]:
+            own = np.flatnonzero(calls["level"] == level)
+            found = np.append(own, -1)[innermost(calls.take(own), rows["thread"], rows["start"], open_start=True)]
+            return found, np.where(column_at(calls, "end", found, NEVER) <= reach, found, -1)
+
+        (node, near_node), (hccl, near_hccl), (model, near_model) = around(NODE), around(HCCL), around(MODEL)
+        _, call = around(ACL)
+        is_work = (role & (Role.KERNEL | Role.FFTS) != 0) | (near_hccl >= 0)
+        patient = is_work | (call < 0) & (near_model < 0) & (role & Role.OUTSIDE_CALLS == 0) & (not standing)
+        node = np.where(patient, node, near_node)
+        model = model if standing else near_model
+        call = np.where(node >= 0, node, np.where(call >= 0, call, model))
+        waits = patient & (node < 0) | standing & (model < 0)
+        return _Spans(calls, node, np.where(patient, hccl, near_hccl), model, call, waits)
+
+    def _settled(self, rows: Array, spans: _Spans) -> Array:
+        clock, time = self._host.clock, rows["start"]
+        node_end = column_at(spans.calls, "end", spans.node, NO_TIME)
+        # What is said about a node lands when the node does.
+        described = node_end <= np.maximum(time + clock.ticks_in(LOOKAHEAD_NS), self._settled_calls.value)
+        moved_on = map_distinct(lambda thread: self._host.latest_node.get(thread, 0), np.int64, rows["thread"]) > time
+        overdue = time + clock.ticks_in(NODE_PATIENCE_NS) < self._host.calls.extent()[1]
+        settled: Array = described & (~spans.waits | moved_on & (spans.node < 0) | overdue)
+        return settled
+
+    def _describe(self, rows: Array, role: Array, spans: _Spans) -> Array:
+        in_hccl = spans.hccl >= 0
+        is_kernel = (role & Role.KERNEL != 0) | (role & Role.FFTS != 0) & ~in_hccl
+        is_kernel &= column_at(spans.calls, "type", spans.node, 0) != NODE_STEP_INFO
+        item = column_at(spans.calls, "item", np.where(in_hccl, spans.hccl, spans.node), 0)
+        nodes, node = _nodes(spans)
+        descriptions = self._names.from_nodes(nodes, np.where(is_kernel, node, -1), item * is_kernel)
+        np.copyto(descriptions["op"], item, where=is_kernel & in_hccl)
+        if len(bare := np.flatnonzero(is_kernel & (node < 0) & ~in_hccl)):
+            descriptions[bare] = self._names.without_nodes(rows.take(bare))
+        return descriptions
+
+    def _tasks(self, rows: Array, spans: _Spans, role: Array, standing: bool) -> Array:
+        clock, tasks = self._host.clock, convert(rows, LAUNCHED)
+        time = tasks["start"] = tasks["end"] = clock.to_ns(rows["start"])
+        linked = spans.call >= 0
+        tasks["call"] = np.where(linked, clock.to_ns(column_at(spans.calls, "start", spans.call, clock.anchor_ticks)), time)
+        # A call that blocked began long before its row, perhaps in a step that has been published since.
+        tasks["launch"] = np.maximum(tasks["call"], time - DISORDER_NS)
+        tasks["flags"] = linked * TaskFlag.LINKED | (role & Role.BOUNDS != 0) * TaskFlag.BOUNDS
+        tasks["model"] = column_at(spans.calls, "item", spans.model, UNSET)
+        tasks["context"], tasks["serial"] = UNSET, -1
+        loading = column_at(spans.calls, "type", spans.model, 0) == MODEL_LOAD
+        is_standing = standing | loading & (role & (Role.KERNEL | Role.FFTS) != 0)
+        if len(streams := self._host.captured_streams.between(NO_TIME, int(rows["start"].max()))):
+            keys = (task_key(each["device"], each["stream"], np.zeros(1, np.int64)) for each in (streams, rows))
+            state = Keyed(next(keys), streams["start"]).latest(next(keys), rows["start"])
+            captured = column_at(streams, "destroyed", state, 1) == 0
+            tasks["model"][captured] = streams["model"][state[captured]]
+            is_standing |= captured
+        tasks["role"] = role | is_standing * Role.STANDING
+        return tasks
+
+    def _subtasks(self, tasks: Array, spans: _Spans) -> tuple[Array, Array]:
+        """One FFTS+ task can run a whole subgraph. Gives a row for each of its ops, and the task of each row."""
+        nodes, node = _nodes(spans)
+        contexts = Notes.of(self._host.contexts, nodes)
+        kernels = np.flatnonzero((tasks["role"] & (Role.KERNEL | Role.FFTS) != 0) & (spans.hccl < 0))
+        task_of = np.full(len(nodes) + 1, -1)
+        task_of[node[kernels]] = kernels
+        op = contexts.rows["op"]
+        own = np.flatnonzero((op != 0) & (op != nodes["item"][contexts.node]) & (task_of[contexts.node] >= 0))
+        parents = task_of[contexts.node[own]]
+        subtasks = tasks.take(parents)
+        if len(own):
+            tasks["role"][parents] |= Role.CONTEXTS
+            subtasks["context"] = contexts.rows["context"][own]
+            self._names.apply(subtasks, self._names.from_nodes(nodes, contexts.node[own], op[own]))
+        return subtasks, parents
+
+
+def _nodes(spans: _Spans) -> tuple[Array, Array]:
+    """The node spans alone, and each row's index among them."""
+    is_node = spans.calls["level"] == NODE
+    return pick(spans.calls, is_node), np.append(np.cumsum(is_node) - 1, -1)[spans.node]

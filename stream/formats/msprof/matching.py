@@ -1,0 +1,236 @@
+"""Gives each run on a device the host row that launched it.
+
+The key is stream and task id. Ids wrap, and the records that say so land only at stop, so of the rows with a run's
+key the right one is chosen by order and by time, with enough slack for two clocks that drift.
+"""
+
+import numpy as np
+
+from ...columns import (
+    MILLISECOND,
+    NEVER,
+    NO_TIME,
+    SECOND,
+    UNSET,
+    Array,
+    TaskFlag,
+    column_at,
+    flagged,
+    join,
+    leading,
+    pick,
+)
+from ...joins import Keyed, before_first_repeat, groups, map_distinct
+from ...strings import Strings
+from .host_records import DISORDER_NS
+from .kernel_names import Role
+from .launches import LAUNCHED, DeviceLaunches
+from .task_log import DEVICE_TYPES, WHOLE, run_key
+from .vocabulary import AI_CORE_WORK
+
+SLACK_NS = 50 * MILLISECOND  # the ids of a busy stream wrap in about a second
+DRIFT = 50e-6
+PATIENCE_NS = 10 * SECOND
+OVERLAP_NS = SECOND  # how long a task may go on after a later one of its stream has ended
+PULL_ROWS = 8192
+MAX_PENDING = 262_144  # far more than the device's queues hold
+
+
+def has_role(rows: Array, role: int) -> Array:
+    has: Array = rows["role"] & role != 0
+    return has
+
+
+class Matcher:
+    def __init__(self, launches: DeviceLaunches, strings: Strings, start_ns: int, is_v6: bool) -> None:
+        self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
+        self.standing = np.zeros(0, LAUNCHED)
+        self.replays = np.zeros(0, np.int64)  # how often each standing row has run
+        self.unmatched_until = NO_TIME
+        self._launches, self._strings, self._start_ns, self._is_v6 = launches, strings, start_ns, is_v6
+        self._cursor = 0
+        self._standing_keys = Keyed(self.replays, self.replays)
+        self._lead: int | None = None  # the most that a run seemed to precede its row
+        self._lag = 0  # the least that one lately followed it
+        self._last_end: dict[int, int] = {}  # by stream
+        self._executes = np.zeros(0, LAUNCHED)  # the MODEL_EXECUTE that replays belong to
+        self._replaying = False
+        self._lost: list[Array] = []
+
+    @property
+    def exhausted(self) -> bool:
+        return self._cursor == len(self._launches.tasks)
+
+    def next_launch(self) -> int:
+        """No row that is still in the spool was launched before this."""
+        ahead = self._launches.tasks.read(self._cursor, self._cursor + 1024)
+        return int(ahead["start"].min()) - DISORDER_NS if len(ahead) else NEVER
+
+    def earliest_awaited(self) -> int:
+        awaited = has_role(self.pending, Role.AWAITED) | flagged(self.pending, TaskFlag.COLLECTIVE)
+        replay = self._executes["launch"].min(initial=NEVER) if self._replaying else NEVER
+        return int(min(self.pending["launch"][awaited].min(initial=NEVER), replay, self.next_launch()))
+
+    def take_lost(self) -> Array:
+        lost, self._lost = join(self._lost, LAUNCHED), []
+        matters = flagged(lost, TaskFlag.KERNEL) | has_role(lost, Role.MASTER) & has_role(lost, Role.AWAITED)
+        return pick(lost, matters & ~has_role(lost, Role.SEEN))
+
+    def pull(self, until: int) -> None:
+        while not self.exhausted and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
+            rows = self._launches.tasks.read(self._cursor, self._cursor + PULL_ROWS)
+            self._cursor += len(rows)
+            stands = has_role(rows, Role.STANDING)
+            self.pending = join((self.pending, pick(rows, ~stands)), LAUNCHED)
+            if len(self.pending) > MAX_PENDING:
+                self._lose(np.arange(len(self.pending)) < len(self.pending) - MAX_PENDING)
+            if stands.any():
+                self.standing = join((self.standing, pick(rows, stands)), LAUNCHED)
+                self.replays = np.append(self.replays, np.zeros(stands.sum(), np.int64))
+                self._standing_keys = Keyed(self._keys(self.standing), self.standing["start"])
+
+    def give_up(self) -> None:
+        """The files have ended: the rows that are pending will never run."""
+        self.pending["flags"] |= TaskFlag.UNFINISHED
+        self._lose(np.ones(len(self.pending), bool))
+        self._replaying = False
+
+    def match(self, runs: Array, running: Array, host_horizon: int) -> tuple[Array, Array, int]:
+        """The tasks of as many runs as can be decided, each one's replay number, and how many runs those were."""
+        slack = self._slack(int(runs["start"].max()))
+        self.pull(int(runs["start"].max()) + slack)
+        is_whole = runs["key"] & WHOLE == WHOLE
+        own, replayed = self._find(runs, slack)
+        decided = (own >= 0) | (replayed >= 0) | (runs["start"] + slack < host_horizon)
+        count = min(leading(decided), before_first_repeat(own, is_whole))
+        later = join((runs[count:], running), runs.dtype)
+        runs, own, replayed, is_whole = runs[:count], own[:count], replayed[:count], is_whole[:count]
+
+        rows = join((self.pending, self.standing, self._nobody()), LAUNCHED)
+        tasks = rows.take(np.where(own >= 0, own, np.where(replayed >= 0, replayed + len(self.pending), -1)))
+        self._name_subtasks(tasks, runs)
+        if len(lags := (runs["start"] - tasks["start"])[own >= 0]):
+            self._lead, self._lag = max(self._lead or 0, -int(lags.min())), max(0, int(lags.min()))
+        self._fill(tasks, runs, unmatched=(own < 0) & (replayed < 0))
+        replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
+        self._retire(own, is_whole, tasks, later)
+        shown = (runs["hidden"] == 0) & (runs["end"] >= self._start_ns)
+        return pick(tasks, shown), replay_numbers[shown], count
+
+    def earliest_running(self, running: Array, progress: int) -> int:
+        """The start of the oldest unfinished run that may turn out to be computing or communication."""
+        if not len(running):
+            return NEVER
+        own, replayed = self._find(running, self._slack(progress))
+        flags = column_at(self.pending, "flags", own, 0) | column_at(self.standing, "flags", replayed, 0)
+        recent = running["start"] > progress - PATIENCE_NS
+        on_core = map_distinct(lambda kind: DEVICE_TYPES.get(kind) in AI_CORE_WORK, bool, running["type"])
+        counts = np.where((own >= 0) | (replayed >= 0), flags & (TaskFlag.KERNEL | TaskFlag.COLLECTIVE) != 0, on_core)
+        return int(running["start"][counts & ((own >= 0) | recent)].min(initial=NEVER))
+
+    def _slack(self, time: int) -> int:
+        return SLACK_NS + (int(max(0, time - self._start_ns) * DRIFT) if self._lead is None else self._lead)
+
+    def _keys(self, rows: Array) -> Array:
+        return run_key(0 if self._is_v6 else rows["stream"], rows["task"])
+
+    def _find(self, runs: Array, slack: int) -> tuple[Array, Array]:
+        keys, start = runs["key"] | WHOLE, runs["start"]
+        pending = Keyed(self._keys(self.pending), self.pending["start"])
+        own = pending.latest(keys, start - self._lag - slack, or_first=True)
+        own[column_at(self.pending, "start", own, NEVER) > start + slack] = -1
+        if not len(self.standing):
+            return own, np.full(len(own), -1)
+        return own, np.where(own < 0, self._standing_keys.latest(keys, start + slack), -1)
+
+    @staticmethod
+    def _nobody() -> Array:
+        row = np.zeros(1, LAUNCHED)
+        row["launch"] = row["call"] = NO_TIME
+        row["model"], row["serial"], row["flags"] = UNSET, -1, TaskFlag.BOUNDS
+        return row
+
+    def _name_subtasks(self, tasks: Array, runs: Array) -> None:
+        if len(own := np.flatnonzero(has_role(tasks, Role.CONTEXTS))):
+            known = self._launches.contexts.containing(tasks["start"][own])
+            keys = self._keys(known) & ~WHOLE | known["context"] & WHOLE
+            found = Keyed(keys, known["start"]).latest(runs["key"][own], tasks["start"][own])
+            for column in ("name", "type", "op_type", "detail", "flags"):
+                tasks[column][own[found >= 0]] = known[column][found[found >= 0]]
+
+    def _fill(self, tasks: Array, runs: Array, unmatched: Array) -> None:
+        tasks["start"], tasks["end"] = runs["start"], runs["end"]
+        context = runs["key"] & WHOLE
+        tasks["context"] = np.where(context == WHOLE, UNSET, context)
+        if len(nameless := np.flatnonzero(tasks["name"] == 0)):
+            name, on_core = map_distinct(self._device_type, np.uint32, runs["type"][nameless]).T
+            tasks["name"][nameless] = tasks["type"][nameless] = name
+            tasks["flags"][nameless[(on_core == 1) & unmatched[nameless]]] |= TaskFlag.COMPUTE | TaskFlag.UNNAMED
+        if unmatched.any():
+            keys = runs["key"][unmatched]
+            tasks["stream"][unmatched], tasks["task"][unmatched] = keys >> 48, keys >> 16 & UNSET
+            self.unmatched_until = max(self.unmatched_until, int(runs["start"][unmatched].max()))
+
+    def _device_type(self, kind: int) -> tuple[int, bool]:
+        name = DEVICE_TYPES.get(kind, "UNKNOWN")
+        return self._strings.intern(name), name in AI_CORE_WORK
+
+    def _replay(self, tasks: Array, replayed: Array, is_whole: Array, later: Array, slack: int) -> Array:
+        """Numbers the replays, and links their tasks to the call that executed the graph, not the one that built it."""
+        numbers = np.ones(len(tasks), np.int64)
+        if not (len(self.standing) and len(tasks)):
+            return numbers
+        members = np.flatnonzero(replayed >= 0)
+        order = members[np.argsort(replayed[members], kind="stable")]
+        ended_before = np.cumsum(is_whole[order]) - is_whole[order]
+        numbers[order] += self.replays[replayed[order]] + ended_before
+        numbers[order] -= ended_before[np.searchsorted(replayed[order], replayed[order])]
+        self.replays += np.bincount(replayed[members[is_whole[members]]], minlength=len(self.replays))
+
+        own, _ = self._find(later, slack)
+        unfinished = self.pending.take(own[own >= 0])
+        unfinished["start"] = later["start"][own >= 0]
+        executes = join((self._executes, pick(tasks, replayed < 0), unfinished), LAUNCHED)
+        executes = pick(executes, has_role(executes, Role.EXECUTE))
+        executes = executes.take(np.argsort(executes["start"], kind="stable"))
+        execute = np.searchsorted(executes["start"], tasks["start"][members], "right") - 1
+        for column, missing in (("launch", NO_TIME), ("call", NO_TIME), ("thread", 0)):
+            tasks[column][members] = column_at(executes, column, execute, missing)
+        linked = column_at(executes, "flags", execute, 0) & TaskFlag.LINKED
+        tasks["flags"][members] = tasks["flags"][members] & ~np.uint16(TaskFlag.LINKED) | linked
+        current = np.searchsorted(executes["start"], later["start"].min(initial=tasks["start"].max()), "right")
+        self._executes = executes[max(0, current - 1) :]
+        self._replaying = bool(replayed[-1] >= 0 or tasks["role"][-1] & Role.EXECUTE)
+        return numbers
+
+    def _retire(self, own: Array, is_whole: Array, tasks: Array, later: Array) -> None:
+        """Drops the rows that have run, and those that a later task of their stream shows to be lost."""
+        if not len(tasks):
+            return
+        pending, progress = self.pending, int(tasks["end"].max())
+        done, seen, passed = np.zeros((3, len(pending)), bool)
+        done[own[(own >= 0) & is_whole]] = seen[own[own >= 0]] = True
+        matched = np.flatnonzero(own >= 0)
+        newest = {stream: matched[members[-1]] for stream, members in groups(tasks["stream"][matched])}
+        self._last_end |= {stream: int(tasks["end"][index]) for stream, index in newest.items()}
+        waiting = np.flatnonzero(~done)
+        begun, _ = self._find(later, self._slack(progress))
+        running_since = np.full(len(pending) + 1, NO_TIME)
+        running_since[begun] = later["start"]
+        for stream, members in groups(pending["stream"][waiting]):
+            rows = waiting[members]
+            time = pending["start"][rows]
+            if stream in newest:
+                leader = pending[own[newest[stream]]]
+                ahead = (int(leader["task"]) - pending["task"][rows].astype(np.int64)) % 65536
+                earlier = (time < leader["start"] - DISORDER_NS) | (time < leader["start"] + DISORDER_NS) & (ahead > 0) & (ahead < 4096)
+                passed[rows] = earlier & (running_since[rows] < progress - OVERLAP_NS)
+            if (running_since[rows] == NO_TIME).all():
+                passed[rows] |= np.maximum(time, self._last_end.get(stream, NO_TIME)) < progress - PATIENCE_NS
+        pending["role"][seen] |= Role.SEEN
+        self._lost.append(pick(pending, passed))
+        self.pending = pick(pending, ~done & ~passed)
+
+    def _lose(self, lost: Array) -> None:
+        self._lost.append(pick(self.pending, lost))
+        self.pending = pick(self.pending, ~lost)

@@ -1,0 +1,62 @@
+"""msproftx and mstx: the marks and ranges that a program sets itself."""
+
+import numpy as np
+
+from ...columns import SPAN, Array, column_at, columns, convert
+from ...joins import Keyed
+from ...store import Store
+from ...table import Table
+from .host_records import HostRecords, Kind
+from .records import host_layout
+
+TEXT_BYTES = 156
+MAX_TEXT_BYTES = 64 << 10
+_RECORD = host_layout(
+    256,
+    segment=(26, "<u2"),
+    owner=(40, "<u4"),
+    begin=(64, "<i8"),
+    end=(72, "<i8"),
+    mark=(80, "<i8"),
+    domain=(88, "<u8"),
+    text=(100, f"S{TEXT_BYTES}"),
+)
+_PART = np.dtype([*columns(i8="start end mark", u4="thread segment").descr, ("text", f"S{TEXT_BYTES}")])
+_NAMED = columns(i8="start end mark", u4="thread name")
+
+
+class Annotations:
+    """Kept as they come and joined at the end: the parts of a long text need not be neighbours."""
+
+    def __init__(self, host: HostRecords, store: Store) -> None:
+        self._clock, self._store = host.clock, store
+        self._parts = Table(store.spool, _PART)
+        self._named = Table(store.spool, _NAMED, "mark")
+        host.kinds["additional.msproftx"] = Kind(_RECORD, self._add, timed=False)
+
+    def _add(self, records: Array, unaging: bool) -> None:
+        records = records.take(np.flatnonzero(self._clock.plausible(records["begin"])))
+        parts = convert(records, _PART)
+        parts["thread"], parts["start"] = records["owner"], self._clock.to_ns(records["begin"])
+        end = np.where(self._clock.plausible(records["end"]), records["end"], records["begin"])
+        parts["end"] = np.maximum(self._clock.to_ns(end), parts["start"])
+        self._parts.append(parts)
+
+    def finish(self) -> None:
+        for parts in self._parts.in_order():
+            texts: dict[tuple[int, int, int, int], bytes] = {}
+            for start, end, mark, thread, _, text in parts.take(np.argsort(parts["segment"], kind="stable")).tolist():
+                key = start, end, mark, thread
+                texts[key] = (texts.get(key, b"") + text.partition(b"\0")[0])[:MAX_TEXT_BYTES]
+            intern = self._store.strings.intern
+            named = np.array([(*key, intern(text.decode(errors="replace"))) for key, text in texts.items()], _NAMED)
+            self._named.append(named)
+            self._store.annotations.append(convert(named, SPAN))
+
+    def on_device(self, tags: Array) -> Array:
+        named = self._named.containing(tags["index"], "mark")
+        found = Keyed(named["mark"], named["start"]).latest(tags["index"], tags["start"], or_first=True)
+        spans = convert(tags, SPAN)
+        spans["thread"] = tags["stream"]
+        spans["name"] = column_at(named, "name", found, self._store.strings.intern("mstx"))
+        return spans
