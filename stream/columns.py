@@ -49,7 +49,7 @@ class TaskFlag:
 OP = columns(i8="start end flow number", u4="thread forward_thread name detail", u1="kind")
 SPAN = columns(i8="start end", u4="thread name detail")
 HANDOFF = columns(i8="start end flow", u4="thread")
-MARK = columns(i8="start end number index ops work_ops data_wait")
+MARK = columns(i8="start end number index ops work_ops data_wait damaged")
 
 # `call` is the start of the launch call; `launch` is a moment inside it, and NO_TIME without a host record.
 _LAUNCHED = {"i8": "start end launch call", "u2": "flags"}

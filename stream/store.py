@@ -85,14 +85,19 @@ class Store:
         self.call_count = 0
         self.host_ops = 0
         self._first_unmarked = 0
+        self._holes = np.zeros(0, np.int64)  # since the last mark
 
     def device(self, number: int) -> Timeline:
         if number not in self.devices:
             self.devices[number] = Timeline(self.spool)
         return self.devices[number]
 
-    def add_ops(self, ops: Array) -> None:
-        """Takes op_range's records in file order, in which a mark follows the ranges of its step."""
+    def add_ops(self, ops: Array, holes: Array) -> None:
+        """Takes op_range's records in file order, in which a mark follows the ranges of its step.
+
+        `holes` are the places before which records were lost.
+        """
+        self._holes = np.append(self._holes[:1], holes + len(self.ops))
         self._add_marks(ops)
         self.ops.append(ops)
         self.add_handoffs(ops)
@@ -114,6 +119,9 @@ class Store:
         for earlier in self.ops.blocks(self._first_unmarked):
             _count_ops(marks, earlier, np.zeros(len(earlier), np.intp))
         _count_ops(marks, ops[: places[-1]], np.searchsorted(places, np.arange(places[-1])))
+        following = np.searchsorted(places + len(self.ops), self._holes)
+        marks["damaged"][following[following < len(marks)]] = True
+        self._holes = self._holes[following == len(marks)]
         self.marks.append(marks)
         self._first_unmarked = len(self.ops) + int(places[-1]) + 1
 

@@ -67,7 +67,9 @@ class OpRangeReader:
         if (found := self._records.read(piece)) is None:
             return
         records, meanings, offsets = found
+        holes = np.array(self._records.holes, np.int64)
         if not len(records):
+            self._store.add_ops(np.zeros(0, OP), holes * 0)
             return
         clock = self._clock = self._clock or nearest(clocks, records["end"])
         ops = np.zeros(len(records), OP)
@@ -85,7 +87,7 @@ class OpRangeReader:
         # A hand-off's end is read before its start.
         ops["end"] = np.maximum(clock.to_ns(records["end"] * sound), ops["start"])
         self._store.records[self.inbox.format] += len(ops)
-        self._store.add_ops(pick(ops, sound))
+        self._store.add_ops(pick(ops, sound), offsets[sound].searchsorted(np.append(holes, offsets[begun & ~sound])))
 
     def _interpret(self, layout: RangeLayout, rest: bytes, fields: Fields) -> tuple[int, int, int, int]:
         is_frame, event = False, None

@@ -134,6 +134,7 @@ class TlvReader(Generic[L]):
         self, inbox: Inbox, layouts: Sequence[L], interpret: Callable[[L, bytes, Fields], tuple[int, ...]], width: int
     ) -> None:
         self.layout: L | None = None
+        self.holes: list[int] = []  # the offsets at which the last `read` met damage
         self._inbox, self._layouts, self._interpret, self._width = inbox, layouts, interpret, width
         self._meanings: _Meanings | None = None
         self._carry = b""
@@ -146,7 +147,7 @@ class TlvReader(Generic[L]):
         if self._abandoned:
             return None
         data = self._carry + (piece.data if piece else b"")
-        self._carry = data
+        self._carry, self.holes = data, []
         layout = self.layout = self.layout or self._detect(data, final=piece is None)
         if layout is None:
             return None
@@ -216,6 +217,7 @@ class TlvReader(Generic[L]):
 
     def _report_broken(self, data: bytes, position: int, layout: Layout) -> None:
         kind, size = HEADER.unpack_from(data, position)
+        self.holes.append(self._offset + position)
         if kind != layout.record_type:
             self._report(position, Damage.BAD_MAGIC, f"record type {kind} where {layout.record_type} belongs")
         else:

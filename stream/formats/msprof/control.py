@@ -103,16 +103,22 @@ class Control:
         anchor_ns = self.start_ns - start.monotonic_ns + min(monotonic, 2**60)
         return Clock(mhz, log["cntvct"] if anchor_ticks is None else anchor_ticks, anchor_ns)
 
-    def framework_clocks(self, counter_mhz: float | None) -> list[Clock]:
+    def framework_clocks(self, counter_mhz: float | None, is_torch: bool) -> list[Clock]:
         """What op_range may count in. MindSpore reads the counter even where CANN does not know its frequency."""
         if self.info is None or self.clock is None:
             return []
         mhz = self.info.host_mhz or counter_mhz or (ARM_COUNTER_MHZ if self.info.hwtype == "aarch64" else None)
-        return [clock for clock in (self.counter_clock(mhz) if mhz else None, self.monotonic_clock()) if clock]
+        clocks = self.counter_clock(mhz) if mhz else None, self.monotonic_clock() if is_torch else None
+        return [clock for clock in clocks if clock]
 
     def missing(self) -> tuple[str, str]:
         """The file that keeps the clock unknown, and why."""
-        for name in ("info.json", "start_info", "host_start.log", *(() if self._device is None else ("dev_start.log",))):
+        for name in (
+            "info.json",
+            "start_info",
+            "host_start.log",
+            *(() if self._device is None else ("dev_start.log",)),
+        ):
             if self.path(name) not in self._documents.contents:
                 return self.path(name), "this file is missing"
         return self.path("info.json"), "this file and its neighbours give no clock"

@@ -27,7 +27,7 @@ TENSOR_INFO = columns(i8="start end", u8="op", u4="thread tensors")
 CONTEXT = columns(i8="start end", u8="op", u4="thread context")
 HCCL_OP = columns(i8="start end", u8="algorithm count group", u4="thread", u1="data_type")
 HCCL_TASK = columns(i8="start end", u8="group", u4="thread")
-CAPTURED_STREAM = columns(i8="start end", u4="destroyed stream model device")
+CAPTURED_STREAM = columns(i8="start end", u4="destroyed stream original model device")
 CAPTURED_OP = columns(i8="start end key", u8="op op_type", u4="core blocks hf32 tensors", u1="static")
 
 _API = host_layout(40, request=(12, "<u4"), end=(24, "<i8"), item=(32, "<u8"))
@@ -45,13 +45,17 @@ _TRACK = host_layout(
 _TRACK_V2 = host_layout(
     64, device=(24, "<u2"), stream=(28, "<u4"), task=(32, "<u4"), task_type=(36, "<u4"), binary=(40, "<u8")
 )
-_NODE_INFO = host_layout(64, op=(24, "<u8"), core=(32, "<u4"), op_type=(36, "<u8"), blocks=(44, "<u4"), hf32=(48, "<u4"))
+_NODE_INFO = host_layout(
+    64, op=(24, "<u8"), core=(32, "<u4"), op_type=(36, "<u8"), blocks=(44, "<u4"), hf32=(48, "<u4")
+)
 _TENSOR_INFO = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), entries=(36, ("<u4", (5, ENTRY))))
 _CONTEXT = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), contexts=(36, ("<u4", 55)))
 _HCCL_OP = host_layout(64, data_type=(25, "u1"), algorithm=(26, "<u8"), count=(34, "<u8"), group=(42, "<u8"))
 _HCCL_TASK = host_layout(256, group=(40, "<u8"))
-_CAPTURED_STREAM = host_layout(64, destroyed=(24, "<u2"), stream=(26, "<u2"), model=(30, "<u2"), device=(32, "<u2"))
-CAPTURED_OP_HEAD = {
+_CAPTURED_STREAM = host_layout(
+    64, destroyed=(24, "<u2"), stream=(26, "<u2"), original=(28, "<u2"), model=(30, "<u2"), device=(32, "<u2")
+)
+_CAPTURED_OP_HEAD = {
     "device": (28, "<u4"),
     "stream": (32, "<u4"),
     "task": (36, "<u4"),
@@ -62,9 +66,18 @@ CAPTURED_OP_HEAD = {
     "hf32": (80, "<u4"),
     "count": (84, "<u4"),
 }
-_CAPTURED_OP = host_layout(256, **CAPTURED_OP_HEAD, entries=(88, ("<u4", (3, ENTRY))))
+_CAPTURED_OP = host_layout(256, **_CAPTURED_OP_HEAD, entries=(88, ("<u4", (3, ENTRY))))
 _STREAM_SPEC = host_layout(64, wide=(24, "u1"))
-_MC2_GROUP = host_layout(256, group=(24, "<u8"), stream=(44, "<u4"))
+_MC2_GROUP = host_layout(256, group=(24, "<u8"), stream=(44, "<u4"), count=(48, "<u4"), filled=(52, ("<u4", 8)))
+
+
+HOST_KINDS = (
+    "api_event.data",
+    *(f"compact.{kind}" for kind in ("task_track", "task_track_v2", "node_basic_info", "hccl_op_info")),
+    *(f"compact.{kind}" for kind in ("capture_stream_info", "expand_stream_spec")),
+    *(f"additional.{kind}" for kind in ("tensor_info", "context_id_info", "hccl_info", "capture_op_info")),
+    *(f"additional.{kind}" for kind in ("mc2_comm_info", "msproftx")),
+)
 
 
 def task_key(device: Array, stream: Array, task: Array) -> Array:
@@ -84,6 +97,11 @@ class Kind(NamedTuple):
     timed: bool = True
 
 
+class AiCpuGroup(NamedTuple):
+    group: int
+    filled_streams: set[int]  # where the AI CPU puts the tasks that it makes
+
+
 class HostRecords:
     def __init__(self, store: Store, dictionary: Dictionary, clock: Clock, is_v6: bool) -> None:
         self.clock, self.dictionary, self.is_v6 = clock, dictionary, is_v6
@@ -99,7 +117,7 @@ class HostRecords:
         self.hccl_tasks = Table(spool, HCCL_TASK)
         self.captured_streams = Table(spool, CAPTURED_STREAM)
         self.captured_ops = Table(spool, CAPTURED_OP, "key")
-        self.mc2_groups: dict[int, int] = {}  # by AI CPU stream
+        self.ai_cpu_groups: dict[int, AiCpuGroup] = {}  # by the stream of their AI CPU kernels
         self.wide_streams: bool | None = None
         self.latest_node: dict[int, int] = {}  # by thread: when its last finished node began
         self.used_until = NO_TIME  # rows up to here have been resolved
@@ -118,7 +136,7 @@ class HostRecords:
             "additional.tensor_info": Kind(_TENSOR_INFO, self._add_tensor_info),
             "additional.context_id_info": Kind(_CONTEXT, self._add_contexts),
             "additional.hccl_info": Kind(_HCCL_TASK, self._plain(self.hccl_tasks)),
-            "additional.capture_op_info": Kind(_CAPTURED_OP, self.add_captured_ops, timed=False),
+            "additional.capture_op_info": Kind(_CAPTURED_OP, self._add_captured_ops, timed=False),
             "additional.mc2_comm_info": Kind(_MC2_GROUP, self._add_mc2_groups, timed=False),
         }
 
@@ -196,7 +214,7 @@ class HostRecords:
         rows["context"] = records["contexts"][owner, place]
         self._append(self.contexts, rows)
 
-    def add_captured_ops(self, records: Array, unaging: bool) -> None:
+    def _add_captured_ops(self, records: Array, unaging: bool) -> None:
         rows = _at_moment(records, CAPTURED_OP)
         rows["key"] = task_key(records["device"], records["stream"], records["task"])
         rows["tensors"] = self.tensors.intern(records["count"], records["entries"])
@@ -208,4 +226,6 @@ class HostRecords:
         self.wide_streams = wide
 
     def _add_mc2_groups(self, records: Array, unaging: bool) -> None:
-        self.mc2_groups.update(zip(records["stream"].tolist(), records["group"].tolist(), strict=True))
+        for record in records:
+            known = self.ai_cpu_groups.setdefault(int(record["stream"]), AiCpuGroup(int(record["group"]), set()))
+            known.filled_streams.update(record["filled"][: record["count"]].tolist())

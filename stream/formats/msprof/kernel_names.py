@@ -11,7 +11,9 @@ from ...table import Table
 from .host_records import HostRecords, task_key
 from .vocabulary import CORE_TYPES, spell
 
-_OUTSIDE_BOUNDS = "KERNEL_AICORE KERNEL_AIVEC KERNEL_MIX_AIC KERNEL_MIX_AIV FFTS_PLUS PROFILING_ENABLE PROFILING_DISABLE"
+_OUTSIDE_BOUNDS = (
+    "KERNEL_AICORE KERNEL_AIVEC KERNEL_MIX_AIC KERNEL_MIX_AIV FFTS_PLUS PROFILING_ENABLE PROFILING_DISABLE"
+)
 
 
 class Role:
@@ -30,7 +32,15 @@ class Role:
 
 def role_of(type_name: str) -> int:
     is_kernel = type_name.startswith("KERNEL") or type_name == "STARS_COMMON"
-    logged = ("FFTS_PLUS", "MEMCPY_ASYNC", "EVENT_RECORD", "EVENT_WAIT", "NOTIFY_RECORD", "NOTIFY_WAIT", "MODEL_EXECUTE")
+    logged = (
+        "FFTS_PLUS",
+        "MEMCPY_ASYNC",
+        "EVENT_RECORD",
+        "EVENT_WAIT",
+        "NOTIFY_RECORD",
+        "NOTIFY_WAIT",
+        "MODEL_EXECUTE",
+    )
     return (
         Role.KERNEL * is_kernel
         | Role.FFTS * (type_name == "FFTS_PLUS")
@@ -86,7 +96,9 @@ class KernelNames:
             known["detailed"] = True
             tensors = Notes.of(self._host.tensor_info, nodes)
             owner = info.named(tensors.node, tensors.rows["op"])
-            known["tensors"] = self._host.tensors.gather(owner[owner >= 0], tensors.rows["tensors"][owner >= 0], len(known))
+            known["tensors"] = self._host.tensors.gather(
+                owner[owner >= 0], tensors.rows["tensors"][owner >= 0], len(known)
+            )
             found = info.named(node, op)
             descriptions[found >= 0] = known.take(found[found >= 0])
         return descriptions
@@ -105,7 +117,9 @@ class KernelNames:
 
     def are_named(self, descriptions: Array) -> Array:
         has_text = self._host.dictionary.has_text
-        named: Array = map_distinct(has_text, bool, descriptions["op"]) & map_distinct(has_text, bool, descriptions["op_type"])
+        named: Array = map_distinct(has_text, bool, descriptions["op"]) & map_distinct(
+            has_text, bool, descriptions["op_type"]
+        )
         return named
 
     def apply(self, tasks: Array, descriptions: Array) -> None:

@@ -37,7 +37,9 @@ NODE_PATIENCE_NS = 5 * SECOND  # a launch blocks for as long as the device's que
 DICTIONARY_SECONDS = 2.0
 
 # `start` and `end` are the time of the row, and `serial` is its communication operator's, or -1.
-LAUNCHED = np.dtype([*((name, TASK[name]) for name in TASK.names or ()), ("role", "<u2"), ("serial", "<i8")], align=True)
+LAUNCHED = np.dtype(
+    [*((name, TASK[name]) for name in TASK.names or ()), ("role", "<u2"), ("serial", "<i8")], align=True
+)
 
 
 class DeviceLaunches(NamedTuple):
@@ -89,7 +91,9 @@ class Launches:
 
     def of(self, device: int) -> DeviceLaunches:
         if device not in self.devices:
-            self.devices[device] = DeviceLaunches(Table(self._store.spool, LAUNCHED), Table(self._store.spool, LAUNCHED))
+            self.devices[device] = DeviceLaunches(
+                Table(self._store.spool, LAUNCHED), Table(self._store.spool, LAUNCHED)
+            )
         return self.devices[device]
 
     def caught_up(self, now: float) -> None:
@@ -198,7 +202,9 @@ class Launches:
         clock, tasks = self._host.clock, convert(rows, LAUNCHED)
         time = tasks["start"] = tasks["end"] = clock.to_ns(rows["start"])
         linked = spans.call >= 0
-        tasks["call"] = np.where(linked, clock.to_ns(column_at(spans.calls, "start", spans.call, clock.anchor_ticks)), time)
+        tasks["call"] = np.where(
+            linked, clock.to_ns(column_at(spans.calls, "start", spans.call, clock.anchor_ticks)), time
+        )
         # A call that blocked began long before its row, perhaps in a step that has been published since.
         tasks["launch"] = np.maximum(tasks["call"], time - DISORDER_NS)
         tasks["flags"] = linked * TaskFlag.LINKED | (role & Role.BOUNDS != 0) * TaskFlag.BOUNDS

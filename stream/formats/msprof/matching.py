@@ -42,12 +42,13 @@ def has_role(rows: Array, role: int) -> Array:
 
 
 class Matcher:
-    def __init__(self, launches: DeviceLaunches, strings: Strings, start_ns: int, is_v6: bool) -> None:
+    def __init__(self, launches: DeviceLaunches, strings: Strings, is_v6: bool) -> None:
         self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
         self.standing = np.zeros(0, LAUNCHED)
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
         self.unmatched_until = NO_TIME
-        self._launches, self._strings, self._start_ns, self._is_v6 = launches, strings, start_ns, is_v6
+        self.start_ns = 0  # when recording began
+        self._launches, self._strings, self._is_v6 = launches, strings, is_v6
         self._cursor = 0
         self._standing_keys = Keyed(self.replays, self.replays)
         self._lead: int | None = None  # the most that a run seemed to precede its row
@@ -59,7 +60,11 @@ class Matcher:
 
     @property
     def exhausted(self) -> bool:
-        return self._cursor == len(self._launches.tasks)
+        return not self.backlog
+
+    @property
+    def backlog(self) -> int:
+        return len(self._launches.tasks) - self._cursor
 
     def next_launch(self) -> int:
         """No row that is still in the spool was launched before this."""
@@ -89,9 +94,9 @@ class Matcher:
                 self.replays = np.append(self.replays, np.zeros(stands.sum(), np.int64))
                 self._standing_keys = Keyed(self._keys(self.standing), self.standing["start"])
 
-    def give_up(self) -> None:
-        """The files have ended: the rows that are pending will never run."""
-        self.pending["flags"] |= TaskFlag.UNFINISHED
+    def give_up(self, flags: int) -> None:
+        """Stops waiting for the rows that are pending."""
+        self.pending["flags"] |= flags
         self._lose(np.ones(len(self.pending), bool))
         self._replaying = False
 
@@ -114,7 +119,7 @@ class Matcher:
         self._fill(tasks, runs, unmatched=(own < 0) & (replayed < 0))
         replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
         self._retire(own, is_whole, tasks, later)
-        shown = (runs["hidden"] == 0) & (runs["end"] >= self._start_ns)
+        shown = (runs["hidden"] == 0) & (runs["end"] >= self.start_ns)
         return pick(tasks, shown), replay_numbers[shown], count
 
     def earliest_running(self, running: Array, progress: int) -> int:
@@ -129,7 +134,7 @@ class Matcher:
         return int(running["start"][counts & ((own >= 0) | recent)].min(initial=NEVER))
 
     def _slack(self, time: int) -> int:
-        return SLACK_NS + (int(max(0, time - self._start_ns) * DRIFT) if self._lead is None else self._lead)
+        return SLACK_NS + (int(max(0, time - self.start_ns) * DRIFT) if self._lead is None else self._lead)
 
     def _keys(self, rows: Array) -> Array:
         return run_key(0 if self._is_v6 else rows["stream"], rows["task"])
@@ -223,7 +228,9 @@ class Matcher:
             if stream in newest:
                 leader = pending[own[newest[stream]]]
                 ahead = (int(leader["task"]) - pending["task"][rows].astype(np.int64)) % 65536
-                earlier = (time < leader["start"] - DISORDER_NS) | (time < leader["start"] + DISORDER_NS) & (ahead > 0) & (ahead < 4096)
+                earlier = (time < leader["start"] - DISORDER_NS) | (time < leader["start"] + DISORDER_NS) & (
+                    ahead > 0
+                ) & (ahead < 4096)
                 passed[rows] = earlier & (running_since[rows] < progress - OVERLAP_NS)
             if (running_since[rows] == NO_TIME).all():
                 passed[rows] |= np.maximum(time, self._last_end.get(stream, NO_TIME)) < progress - PATIENCE_NS

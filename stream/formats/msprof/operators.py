@@ -39,7 +39,9 @@ class Operators:
         serials, is_new = [], np.zeros(len(own), bool)
         names, count = [], len(self.table)
         facts = own["thread"], own["start"], own["item"], groups, devices[first[order]], operators["start"]
-        for index, (thread, begin, item, group, device, start) in enumerate(zip(*(f.tolist() for f in facts), strict=True)):
+        for index, (thread, begin, item, group, device, start) in enumerate(
+            zip(*(f.tolist() for f in facts), strict=True)
+        ):
             if self._latest.get(thread, (None,))[0] != begin:
                 self._latest[thread] = begin, count
                 count, is_new[index] = count + 1, True

@@ -1,0 +1,117 @@
+"""One capture, from bytes to steps. Live and offline differ only in when they call it."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import msgspec
+
+from .columns import NEVER, NO_TIME
+from .formats import framework
+from .formats.framework import FrameworkReader
+from .formats.msprof import reader as msprof
+from .formats.msprof.reader import ProfReader
+from .inbox import Inbox
+from .results import Finished, Tally
+from .spool import Spool
+from .steps import Steps
+from .store import Store
+from .unmarked import RunningTally, device_span, host_span
+
+# None follows each batch of work, so that the caller can turn to something else.
+Progress: TypeAlias = Iterator[Finished | Tally | None]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    counter_mhz: float | None = None
+    not_pipeline_groups: tuple[str, ...] = ()
+    keep_links: bool = False
+
+
+def is_input(name: str) -> bool:
+    """Whether the engine reads the file at this path within a capture."""
+    return bool(framework.FILE.fullmatch(name) or msprof.FILE.fullmatch(name))
+
+
+class Engine:
+    """Call `feed` and `poll` in any order, then `finish` once. Run each iterator to its end before the next call."""
+
+    def __init__(self, spool: Spool, settings: Settings | None = None) -> None:
+        self.store = Store(spool)
+        self.settings = settings or Settings()
+        self.framework = FrameworkReader(self.store, self.settings.counter_mhz)
+        self.prof: ProfReader | None = None
+        self.steps: dict[int | None, Steps] = {}
+        self._tallies: dict[int, RunningTally] = {}
+
+    @property
+    def ended(self) -> bool:
+        """Whether the profiler has written its last markers. On a CPU target those are its `cpu_*` files."""
+        framework = self.framework
+        if self.prof and self.prof.records_anything:
+            return self.prof.ended and (framework.info is not None or not framework.inboxes)
+        return framework.info is not None or framework.has_cpu_ops
+
+    @property
+    def stale(self) -> bool:
+        """Something came long after its time. Only a new engine, fed from the start, gives the right results."""
+        host_only = self.steps.get(None)
+        devices_came_late = bool(host_only and len(host_only.table) and self.store.devices)
+        return devices_came_late or self.framework.came_late or bool(self.prof and self.prof.came_late)
+
+    @property
+    def inboxes(self) -> list[Inbox]:
+        return [*self.framework.inboxes.values(), *(self.prof.inboxes.values() if self.prof else ())]
+
+    def feed(self, name: str, data: bytes) -> None:
+        """Takes the next bytes of the file at the relative path `name`. A capture has at most one PROF folder."""
+        if file := framework.FILE.fullmatch(name):
+            self.framework.feed(file, data)
+        elif file := msprof.FILE.fullmatch(name):
+            self.prof = self.prof or ProfReader(file["prefix"], self.store, self.settings.not_pipeline_groups)
+            if file["prefix"] != self.prof.prefix:
+                raise ValueError(f"{name} is not in {self.prof.prefix or 'the top folder'}, as the other files are")
+            self.prof.feed(file, data)
+
+    def poll(self, now: float | None = None) -> Progress:
+        """What has become known. Pass monotonic seconds if every file has just been fed to its end."""
+        return self._advance(now, final=False)
+
+    def finish(self) -> Progress:
+        """The rest, now that nothing more will come."""
+        return self._advance(None, final=True)
+
+    def _advance(self, now: float | None, final: bool) -> Progress:
+        self.framework.refresh()
+        if self.prof:
+            self.prof.refresh()
+        yield from self.framework.poll(self.prof and self.prof.host_control, now, final)
+        if self.prof:
+            yield from self.prof.poll(now, final)
+        store = self.store
+        if not store.devices:
+            if final or (self.framework.settled and not (self.prof and self.prof.expects_devices)):
+                yield from self._close(None, final)
+            return
+        # Ticks without an anchor cannot be set against the device's times.
+        has_marks = bool(len(store.marks) and store.clock and store.clock.dated)
+        for device, timeline in sorted(store.devices.items()):
+            if has_marks and (final or self.framework.settled):
+                yield from self._close(device, final)
+            elif not has_marks:
+                yield self._tallies.setdefault(device, RunningTally(device, timeline)).advance(now, final)
+                if final:
+                    yield from self._close(device, final, on_device=True)
+
+    def _close(self, device: int | None, final: bool, on_device: bool = False) -> Progress:
+        store, timeline = self.store, None if device is None else self.store.devices[device]
+        if device not in self.steps:
+            self.steps[device] = Steps(store, device, timeline, self.settings.keep_links)
+        for batch in self.steps[device].close(final, on_device):
+            yield from batch
+            yield None
+        if final and not len(timeline.marks if timeline and on_device else store.marks):
+            calls = self.prof.call_extent if self.prof else (NEVER, NO_TIME)
+            span = (
+                host_span(store, calls) if device is None else device_span(store, device, store.devices[device], calls)
+            )
+            yield span and Finished(span)

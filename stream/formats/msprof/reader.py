@@ -1,0 +1,225 @@
+"""A PROF folder: routes its files to their decoders, and runs those in the order in which they need each other."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ...clock import Clock
+from ...columns import NEVER, NO_TIME
+from ...inbox import Inbox
+from ...problems import Damage
+from ...store import Store
+from ..documents import Documents
+from .control import Control
+from .device import Device, Host
+from .dictionary import Dictionary, LineReader
+from .host_records import HOST_KINDS, HostRecords
+from .launches import Launches
+from .mstx import Annotations
+from .operators import Operators
+from .records import RecordReader
+from .step_trace import StepTrace
+
+_DICTIONARIES = "additional.hash_dic", "additional.type_info_dic"
+_HOST_STREAMS = "|".join(map(re.escape, (*_DICTIONARIES, *HOST_KINDS)))
+FILE = re.compile(
+    r"(?P<folder>(?P<prefix>(?:[^/]+/)?)(?:host|device_(?P<device>[0-9]{1,4})))/(?:"
+    r"(?P<control>sample\.json|(?:info\.json|start_info|end_info|host_start\.log|dev_start\.log)(?:\.[0-9]+)?)|"
+    rf"data/(?:(?P<age>aging|unaging)\.(?P<kind>(?i:{_HOST_STREAMS}))|(?P<log>stars_soc|hwts|ts_track)\.data\.[0-9]+)"
+    r"\.slice_(?P<slice>[0-9]{1,9})(?P<done>\.done)?)"
+)
+_DONE = re.compile(rb"filesize: *([0-9]{1,18})\s")
+MAX_DONE_BYTES = 256
+
+
+class ProfReader:
+    def __init__(self, prefix: str, store: Store, not_pipeline_groups: Iterable[str]) -> None:
+        self.prefix = prefix
+        self._store, self._not_pipeline_groups = store, not_pipeline_groups
+        self._documents = Documents(store.problems)
+        self.host_control = Control(self._documents, f"{prefix}host", None)
+        self.device_controls: dict[int, Control] = {}
+        self._changed: set[Control] = set()
+        self.inboxes: dict[str, Inbox] = {}
+        self._unopened: list[tuple[re.Match[str], Inbox]] = []
+        self._half_done: dict[str, bytes] = {}
+        self._dictionary = Dictionary()
+        self._lines: list[LineReader] = []
+        self._streams: list[tuple[RecordReader, str, bool]] = []
+        self._host: Host | None = None
+        self._annotations: Annotations | None = None
+        self._devices: dict[int, Device] = {}
+        self._step_traces: dict[int, StepTrace] = {}
+        self._has_tracks = False
+        self._logged: set[int] = set()
+
+    @property
+    def ended(self) -> bool:
+        return all(control.ended for control in (self.host_control, *self.device_controls.values()))
+
+    @property
+    def expects_devices(self) -> bool:
+        return self._has_tracks or self.host_control.records_tasks or bool(self._due_devices())
+
+    @property
+    def records_anything(self) -> bool:
+        return bool(self.inboxes) or self.expects_devices
+
+    @property
+    def call_extent(self) -> tuple[int, int]:
+        if self._host is None or not len(self._host.records.calls):
+            return NEVER, NO_TIME
+        low, high = self._host.records.clock.to_ns(np.array(self._host.records.calls.extent())).tolist()
+        return low, high
+
+    @property
+    def came_late(self) -> bool:
+        parts = self._dictionary, *([self._host.records] if self._host else ()), *self._devices.values()
+        return any(part.came_late for part in (*parts, *self.inboxes.values()))
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Launches that are resolved, and all of them."""
+        return (self._host.launches.resolved, self._host.launches.total) if self._host else (0, 0)
+
+    def feed(self, file: re.Match[str], data: bytes) -> None:
+        control = self.host_control
+        if file["device"]:
+            number = int(file["device"])
+            control = self.device_controls.setdefault(number, Control(self._documents, file["folder"], number))
+        if file["control"]:
+            self._documents.add(file[0], data)
+            self._changed.add(control)
+            return
+        if bool(file["device"]) != bool(file["log"]):
+            return
+        name = file[0][: file.start("slice")]
+        if name not in self.inboxes:
+            format = file["log"] or file["kind"].lower().removesuffix(".data").rpartition(".")[2]
+            self.inboxes[name] = Inbox(name, format, self._store.spool, self._store.problems, sliced=True)
+            self._unopened.append((file, self.inboxes[name]))
+            self._has_tracks |= format.startswith("task_track")
+            self._logged |= {int(file["device"])} if file["log"] else set()
+        if not file["done"]:
+            self.inboxes[name].add(data, int(file["slice"]))
+        elif size := _DONE.search(text := self._half_done.pop(file[0], b"") + data):
+            self.inboxes[name].close_slice(int(file["slice"]), int(size[1]))
+        elif len(text) < MAX_DONE_BYTES and b"\n" not in text and b"time" not in text:
+            self._half_done[file[0]] = text
+
+    def refresh(self) -> None:
+        while self._changed:
+            self._changed.pop().refresh()
+
+    def poll(self, now: float | None, final: bool) -> Iterator[None]:
+        """Decodes what can be decoded, yielding between batches."""
+        if now is not None:
+            for inbox in self.inboxes.values():
+                inbox.caught_up(now)
+        if (host := self._open(final)) is None:
+            return
+        yield from self._read_host(host.records, final)
+        # Rows are resolved against all the host's streams, so none of them may be behind.
+        if not final and not all(reader.inbox.drained for reader, _, _ in self._streams):
+            return
+        if now is not None:
+            host.launches.caught_up(now)
+        while host.launches.advance(final):
+            yield
+        # The record that says how device ids are packed comes before any launch, or not at all.
+        if host.records.wide_streams is None and (final or host.launches.resolved):
+            host.records.wide_streams = False
+        self._open_devices(host)
+        for device in self._devices.values() if host.records.wide_streams is not None else ():
+            if now is not None:
+                device.caught_up(now)
+            while device.advance(final):
+                yield
+        for trace in self._step_traces.values():
+            while piece := trace.inbox.take(final):
+                self._store.records[trace.inbox.format] += trace.read(piece)
+                yield
+        if final:
+            yield from self._finish(host)
+
+    def _due_devices(self) -> set[int]:
+        return self._logged | {number for number, control in self.device_controls.items() if control.records_tasks}
+
+    def _open(self, final: bool) -> Host | None:
+        control = self.host_control
+        if self._host is None and (control.clock or final):
+            infos = [each.info for each in (control, *self.device_controls.values()) if each.info]
+            is_v6 = any(info.is_v6 for info in infos)
+            records = HostRecords(self._store, self._dictionary, control.clock or Clock(), is_v6)
+            operators = Operators(records, self._store, control.start_ns, self._not_pipeline_groups)
+            self._host = Host(records, operators, Launches(records, self._store, operators))
+            self._annotations = Annotations(records, self._store)
+            self._store.calls = records.named_calls
+        if self._host and control.clock:
+            self._unopened = [
+                (file, inbox) for file, inbox in self._unopened if not self._open_host_stream(file, inbox)
+            ]
+        return self._host
+
+    def _open_host_stream(self, file: re.Match[str], inbox: Inbox) -> bool:
+        if self._host is None or not file["kind"]:
+            return False
+        kind = file["kind"].lower()
+        if kind in _DICTIONARIES:
+            is_texts = kind == _DICTIONARIES[0]
+            add = self._dictionary.add_text if is_texts else self._dictionary.add_type
+            self._lines.append(LineReader(inbox, add, texts_span_lines=is_texts))
+        else:
+            reader = RecordReader(inbox, self._host.records.kinds[kind].dtype)
+            self._streams.append((reader, kind, file["age"] == "unaging"))
+        return True
+
+    def _open_devices(self, host: Host) -> None:
+        for number in sorted(self._due_devices() | host.launches.devices.keys()):
+            if number not in self._devices:
+                self._devices[number] = Device(number, host, self._store)
+        for file, inbox in list(self._unopened):
+            number = int(file["device"] or -1)
+            if number >= 0 and (clock := self.device_controls[number].clock):
+                self._unopened.remove((file, inbox))
+                if file["log"] == "ts_track":
+                    self._step_traces[number] = StepTrace(inbox, self._store.spool, clock, host.records.is_v6)
+                else:
+                    self._devices[number].start_log(inbox, clock, self.device_controls[number].start_ns)
+
+    def _read_host(self, records: HostRecords, final: bool) -> Iterator[None]:
+        for lines in self._lines:
+            while piece := lines.inbox.take(final):
+                self._store.records[lines.inbox.format] += lines.read(piece)
+                yield
+            if final:
+                self._store.records[lines.inbox.format] += lines.read(None)
+        for reader, kind, unaging in self._streams:
+            while piece := reader.inbox.take(final):
+                found = reader.read(piece)
+                self._store.records[reader.inbox.format] += len(found)
+                records.add(records.kinds[kind], reader, found, unaging)
+                yield
+            if final:
+                reader.read(None)
+
+    def _finish(self, host: Host) -> Iterator[None]:
+        self._documents.report_errors()
+        for control in {self.device_controls.get(int(f["device"] or -1), self.host_control) for f, _ in self._unopened}:
+            file, cause = control.missing()
+            cause += ", so the records in its folder have no times and were not read"
+            self._store.problems.report(file, 0, "control", Damage.MISSING_FILE, cause)
+        assert self._annotations
+        self._annotations.finish()
+        for number, device in self._devices.items():
+            if device.log:
+                device.log.read(None, wide=False)
+            while device.give_up():
+                yield
+            if not self.ended:
+                device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)
+            if trace := self._step_traces.get(number):
+                trace.read(None)
+                device.timeline.marks.append(trace.marks())
+                device.timeline.instants.append(self._annotations.on_device(trace.annotations()))

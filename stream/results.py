@@ -1,0 +1,56 @@
+"""What the engine finds out."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from .columns import Array, columns
+
+PHASES = "compute", "communication", "bubble", "free"
+
+# A kernel or collective with the framework op that launched it. Times are on the host's clock.
+LINK = columns(i8="start end launch", u8="bytes", u4="name op_type op stream", u2="flags")
+
+
+class Links(NamedTuple):
+    rows: Array
+    names: dict[int, str]  # of the ids in `name`, `op_type` and `op`
+
+
+class Step(msgspec.Struct, kw_only=True):
+    """One training iteration on one device. What is unknown is None, and `missing` says why."""
+
+    device: int | None = None
+    step: int | None = None  # None: the whole of a capture that has no marks
+    start_ns: int | None = None
+    duration_ns: int | None = None
+    compute_ns: int | None = None
+    communication_ns: int | None = None
+    bubble_ns: int | None = None
+    free_ns: int | None = None
+    overlapped_ns: int | None = None
+    preparing_ns: int | None = None
+    data_wait_ns: int | None = None
+    clock_offset_ns: int | None = None
+    host_ops: int | None = None
+    kernels: int | None = None
+    linked_kernels: int | None = None
+    lost_tasks: int | None = None
+    complete: bool = True
+    cut_short: bool = False  # the files stop before the step does
+    missing: str | None = None
+
+    def phases(self) -> dict[str, int]:
+        return {} if self.compute_ns is None else {phase: getattr(self, f"{phase}_ns") for phase in PHASES}
+
+
+class Finished(NamedTuple):
+    step: Step
+    links: Links | None = None
+
+
+class Tally(NamedTuple):
+    """A device's phases since the capture began, for as long as it has no marks."""
+
+    device: int
+    phases: dict[str, int]
