@@ -9,8 +9,8 @@ from .columns import NEVER, NO_TIME
 from .formats import framework
 from .formats.framework import FrameworkReader
 from .formats.msprof import reader as msprof
+from .formats.msprof.control import Info
 from .formats.msprof.reader import ProfReader
-from .inbox import Inbox
 from .results import Finished, Tally
 from .spool import Spool
 from .steps import Steps
@@ -46,10 +46,9 @@ class Engine:
     @property
     def ended(self) -> bool:
         """Whether the profiler has written its last markers. On a CPU target those are its `cpu_*` files."""
-        framework = self.framework
-        if self.prof and self.prof.records_anything:
-            return self.prof.ended and (framework.info is not None or not framework.inboxes)
-        return framework.info is not None or framework.has_cpu_ops
+        if self.prof and (self.prof.records_anything or self.prof.ended):
+            return self.prof.ended
+        return self.framework.info is not None or self.framework.has_cpu_ops
 
     @property
     def stale(self) -> bool:
@@ -59,8 +58,25 @@ class Engine:
         return devices_came_late or self.framework.came_late or bool(self.prof and self.prof.came_late)
 
     @property
-    def inboxes(self) -> list[Inbox]:
-        return [*self.framework.inboxes.values(), *(self.prof.inboxes.values() if self.prof else ())]
+    def host_info(self) -> Info | None:
+        return self.prof.host_control.info if self.prof else None
+
+    @property
+    def devices(self) -> list[int | None]:
+        """Those that steps will come for. None stands for the host alone."""
+        if self.prof and self.prof.expects_devices:
+            return [*sorted(self.store.devices.keys() | self.prof.due_devices())]
+        return [None]
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """How much of the work of `finish` is done, and how much there is."""
+        resolved, launches = self.prof.progress if self.prof else (0, 0)
+        return resolved + sum(len(timeline.tasks) for timeline in self.store.devices.values()), 2 * launches
+
+    @property
+    def call_extent(self) -> tuple[int, int]:
+        return self.prof.call_extent if self.prof else (NEVER, NO_TIME)
 
     def feed(self, name: str, data: bytes) -> None:
         """Takes the next bytes of the file at the relative path `name`. A capture has at most one PROF folder."""
@@ -72,6 +88,16 @@ class Engine:
                 raise ValueError(f"{name} is not in {self.prof.prefix or 'the top folder'}, as the other files are")
             self.prof.feed(file, data)
 
+    def forget(self, name: str) -> None:
+        """Call this before feeding profiler_info or profiler_metadata anew: the frameworks rewrite them."""
+        self.framework.documents.contents.pop(name, None)
+
+    def refresh(self) -> None:
+        """Reads the small files that have been fed."""
+        self.framework.refresh()
+        if self.prof:
+            self.prof.refresh()
+
     def poll(self, now: float | None = None) -> Progress:
         """What has become known. Pass monotonic seconds if every file has just been fed to its end."""
         return self._advance(now, final=False)
@@ -81,10 +107,8 @@ class Engine:
         return self._advance(None, final=True)
 
     def _advance(self, now: float | None, final: bool) -> Progress:
-        self.framework.refresh()
-        if self.prof:
-            self.prof.refresh()
-        yield from self.framework.poll(self.prof and self.prof.host_control, now, final)
+        self.refresh()
+        yield from self.framework.poll(self.prof.host_control if self.prof else None, now, final)
         if self.prof:
             yield from self.prof.poll(now, final)
         store = self.store
@@ -110,8 +134,8 @@ class Engine:
             yield from batch
             yield None
         if final and not len(timeline.marks if timeline and on_device else store.marks):
-            calls = self.prof.call_extent if self.prof else (NEVER, NO_TIME)
+            calls = self.call_extent
             span = (
                 host_span(store, calls) if device is None else device_span(store, device, store.devices[device], calls)
             )
-            yield span and Finished(span)
+            yield Finished(span) if span else None

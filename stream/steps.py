@@ -9,7 +9,7 @@ from .columns import MILLISECOND, NEVER, NO_TIME, Array, columns, convert, leadi
 from .links import drained_at
 from .occupancy import Phases, phases
 from .ownership import OWNED, Ownership
-from .results import Finished, Step
+from .results import PHASES, Finished, Step
 from .store import Store, Timeline
 from .table import Table
 
@@ -26,7 +26,8 @@ UNNAMED = "kernels ran that the host's records lack"
 DAMAGED = "some of this step's op_range records are damaged"
 
 # What the final files need of a step. `start` and `end` are on the host's clock; device time + `offset` is too.
-STEP = columns(i8="start end number mark_start mark_end offset opening closing tasks")
+# A phase is -1 if it is unknown.
+STEP = columns(i8="start end number mark_start mark_end offset opening closing tasks " + " ".join(PHASES))
 
 
 class Steps:
@@ -75,6 +76,8 @@ class Steps:
         steps = self._host_steps(rows, marks)
         if timeline:
             self._add_device_figures(timeline, steps, rows, owned)
+        for phase in PHASES:
+            rows[phase] = [-1 if (ns := getattr(step, f"{phase}_ns")) is None else ns for step in steps]
         self.table.append(rows)
         self._end, self._offset, self._had_work = int(rows["end"][-1]), int(rows["offset"][-1]), worked[count - 1]
         offsets = np.pad(rows["offset"], (0, len(worked) - count))

@@ -42,6 +42,7 @@ class Timeline:
         self.recorded_until = NEVER  # where the host's records stop, if the capture was cut short
         self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis
         self.kernels = self.linked_kernels = 0
+        self.detailed = False  # kernels have types and shapes, as from Level1 on
         self.lead = 0  # the most that any task appeared to start before its launch
 
     def add_tasks(self, tasks: Array) -> None:
@@ -50,6 +51,7 @@ class Timeline:
         computes = flagged(tasks, TaskFlag.COMPUTE)
         self.kernels += int(computes.sum())
         self.linked_kernels += int((computes & flagged(tasks, TaskFlag.LINKED)).sum())
+        self.detailed |= bool(tasks["op_type"].any())
         self.lead = max(self.lead, int(lead_of(tasks).max(initial=0)))
 
     def add_collectives(self, collectives: Array) -> None:

@@ -94,13 +94,16 @@ class Table:
         """Times that part the rows into slices of a size that is fit to hold in memory."""
         return sorted(self._samples)[BLOCKS_PER_SLICE::BLOCKS_PER_SLICE]
 
+    def starting(self, low: int, high: int) -> Array:
+        """The rows that start from `low` and before `high`: by start, longer ones first, as parents are."""
+        blocks = self._read_blocks(self._touching(low, high, "time"))
+        rows = join((pick(block, (block["start"] >= low) & (block["start"] < high)) for block in blocks), self.dtype)
+        return rows.take(np.lexsort((-rows["end"], rows["start"])))
+
     def in_order(self) -> Iterator[Array]:
-        """All rows by start, longer ones first, so that a parent precedes its children."""
         for low, high in slices(NO_TIME + 1, NEVER, self):
-            blocks = self._read_blocks(self._touching(low, high, "time"))
-            rows = join((pick(b, (b["start"] >= low) & (b["start"] < high)) for b in blocks), self.dtype)
-            if len(rows):
-                yield rows.take(np.lexsort((-rows["end"], rows["start"])))
+            if len(rows := self.starting(low, high)):
+                yield rows
 
     def _touching(self, low: int, high: int, index: str) -> Array:
         ranges = self._ranges[index]

@@ -95,6 +95,11 @@ class FrameworkReader:
         if final:
             self.documents.report_errors()
 
+    def anchored_clocks(self, control: Control | None, is_torch: bool) -> list[Clock]:
+        if control and (clocks := control.framework_clocks(self._counter_mhz, is_torch)):
+            return clocks
+        return [clock] if self.info and (clock := self.info.clock()) else []
+
     def _open(self, inbox: Inbox) -> None:
         if inbox.format == "op_range":
             self.ops = OpRangeReader(inbox, self._store)
@@ -109,10 +114,8 @@ class FrameworkReader:
 
     def _choose_clocks(self, control: Control | None, final: bool) -> list[Clock]:
         is_torch = self.name == "torch_npu"
-        if control and (clocks := control.framework_clocks(self._counter_mhz, is_torch)):
+        if clocks := self.anchored_clocks(control, is_torch):
             return clocks
-        if self.info and (clock := self.info.clock()):
-            return [clock]
         # CANN's anchor lands as recording begins, and torch_npu's own one at stop.
         anchor_is_due = control.clock is None if control else is_torch and not self._counter_mhz
         if not final and (anchor_is_due or not self.settled):

@@ -61,7 +61,7 @@ class OpRangeReader:
 
     @property
     def layout(self) -> str | None:
-        return self._records.layout and self._records.layout.name
+        return self._records.layout.name if self._records.layout else None
 
     def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
         if (found := self._records.read(piece)) is None:

@@ -69,7 +69,7 @@ def _record_end(data: bytes, position: int, layout: Layout, strict: bool) -> int
     kind, size = HEADER.unpack_from(data, position)
     if kind != layout.record_type or not layout.fixed_bytes <= size <= MAX_RECORD_BYTES:
         return None
-    end = position + HEADER.size + size
+    end: int = position + HEADER.size + size
     fields = _fields(data, position + HEADER.size + layout.fixed_bytes, end, layout)
     if fields is None or (strict and not (fields and fields[0][0] == layout.first_field)):
         return None

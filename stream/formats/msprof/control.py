@@ -93,7 +93,7 @@ class Control:
 
     def monotonic_clock(self) -> Clock | None:
         start = self._start()
-        return start and Clock(1000, start.monotonic_ns, self.start_ns)
+        return Clock(1000, start.monotonic_ns, self.start_ns) if start else None
 
     def counter_clock(self, mhz: float, anchor_ticks: int | None = None) -> Clock | None:
         start, log = self._start(), self._documents.parse(self.path("host_start.log"), _anchor_log)

@@ -60,7 +60,7 @@ class ProfReader:
 
     @property
     def expects_devices(self) -> bool:
-        return self._has_tracks or self.host_control.records_tasks or bool(self._due_devices())
+        return self._has_tracks or self.host_control.records_tasks or bool(self.due_devices())
 
     @property
     def records_anything(self) -> bool:
@@ -143,7 +143,7 @@ class ProfReader:
         if final:
             yield from self._finish(host)
 
-    def _due_devices(self) -> set[int]:
+    def due_devices(self) -> set[int]:
         return self._logged | {number for number, control in self.device_controls.items() if control.records_tasks}
 
     def _open(self, final: bool) -> Host | None:
@@ -176,7 +176,7 @@ class ProfReader:
         return True
 
     def _open_devices(self, host: Host) -> None:
-        for number in sorted(self._due_devices() | host.launches.devices.keys()):
+        for number in sorted(self.due_devices() | host.launches.devices.keys()):
             if number not in self._devices:
                 self._devices[number] = Device(number, host, self._store)
         for file, inbox in list(self._unopened):

@@ -27,7 +27,8 @@ class RecordReader:
     def __init__(self, inbox: Inbox, dtype: np.dtype[Any], magic: int = HOST_MAGIC) -> None:
         self.inbox = inbox
         self._dtype, self._magic = dtype, magic
-        self._magic_offset: int = (dtype.fields or {})["magic"][1]
+        assert dtype.fields
+        self._magic_offset: int = dtype.fields["magic"][1]
         self._carry = b""
         self._last = Piece("", 0, b"")
         self._searching = False

@@ -1,0 +1,60 @@
+"""manifest.json: what a folder of final files was made from, and what it lacks."""
+
+import msgspec
+
+from ..stream.engine import Engine
+from ..stream.problems import Problem
+
+FORMAT_VERSION = 1
+
+
+class SourceFile(msgspec.Struct):
+    name: str
+    bytes: int
+    head_crc32: int | None  # of the first bytes, which tell two captures at one path apart
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    capture: str
+    path: str
+    run: str
+    worker: str | None
+    rank: int | None
+    stage: int | None
+    framework: str | None
+    framework_version: str | None
+    op_range_layout: str | None
+    complete: bool
+    ended: bool
+    settings: dict[str, object]
+    counts: dict[str, int]
+    records: dict[str, int]
+    clock_offsets_ns: dict[int, int]
+    problems: list[Problem]
+    notes: list[str]
+    sources: list[SourceFile]
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.problems) or any(self.records.values())
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def counts(engine: Engine) -> dict[str, int]:
+    store, timelines = engine.store, engine.store.devices.values()
+    return {
+        "devices": len(timelines),
+        "steps": sum(len(steps.table) for steps in engine.steps.values()),
+        "host_ops": store.host_ops,
+        "cpu_kernels": len(store.cpu_kernels),
+        "cann_calls": store.call_count,
+        "tasks": sum(len(timeline.tasks) for timeline in timelines),
+        "kernels": sum(timeline.kernels for timeline in timelines),
+        "linked_kernels": sum(timeline.linked_kernels for timeline in timelines),
+        "collectives": sum(len(timeline.collectives) for timeline in timelines),
+        "lost_tasks": sum(len(timeline.lost) for timeline in timelines),
+    }

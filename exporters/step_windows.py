@@ -1,0 +1,38 @@
+"""The vendors' step windows. MindSpore and torch_npu each have their own, and neither is a stepwatch step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..stream.columns import NEVER, NO_TIME, Array, pick
+from ..stream.engine import Engine
+
+
+class Windows(NamedTuple):
+    """In order. `host_start` is where the host's mark begins."""
+
+    number: Array
+    start: Array
+    end: Array
+    host_start: Array
+
+    def holding(self, times: Array) -> Array:
+        """The first window that holds each time, or -1."""
+        place = np.maximum.accumulate(self.end).searchsorted(times)
+        return np.where(np.append(self.start, NEVER)[place] <= times, place, -1)
+
+
+def is_mindspore(engine: Engine) -> bool:
+    return engine.framework.name == "mindspore"
+
+
+def step_windows(engine: Engine, device: int) -> Windows | None:
+    """None where the capture's producer would find no steps."""
+    steps = engine.steps.get(device)
+    if steps is None or not len(steps.table) or (steps.on_device and engine.framework.name):
+        return None
+    rows = steps.table.between(NO_TIME, NEVER)
+    if is_mindspore(engine) or steps.on_device:
+        return Windows(rows["number"], rows["mark_start"], rows["mark_end"], rows["mark_start"])
+    rows = pick(rows, rows["tasks"] > 0)
+    return Windows(rows["number"], rows["opening"], np.maximum(rows["mark_end"], rows["closing"]), rows["mark_start"])

@@ -1,0 +1,45 @@
+"""Perfetto drops a slice that partly overlaps another on its thread, so such slices move to further lanes."""
+
+import numpy as np
+
+from ...stream.columns import Array
+
+MAX_LANES = 256
+
+
+class Lanes:
+    """One thread's lanes. Slices come by start, longer ones first."""
+
+    def __init__(self) -> None:
+        self._open: list[list[int]] = [[]]  # for each lane, the ends of the slices around the present one
+
+    def assign(self, start: Array, end: Array) -> Array | None:
+        """Each slice's lane, or None if all fit the first."""
+        outer = np.array([each for each in self._open[0] if each > start[0]], np.int64)
+        lasting = end > start
+        starts, ends = np.append(np.full(len(outer), start[0]), start[lasting]), np.append(outer, end[lasting])
+        if _nest(starts, ends):
+            self._open[0] = ends[ends > start[-1]].tolist()
+            return None
+        return np.array(list(map(self._place, start.tolist(), end.tolist())))
+
+    def _place(self, start: int, end: int) -> int:
+        for lane, ends in enumerate(self._open):
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or end <= ends[-1]:
+                ends.append(end)
+                return lane
+        if len(self._open) < MAX_LANES:
+            self._open.append([end])
+        return len(self._open) - 1
+
+
+def _nest(starts: Array, ends: Array) -> bool:
+    """Slices nest if each one closes at the depth at which it opened."""
+    if (starts[1:] >= ends[:-1]).all():
+        return True
+    count = np.arange(len(starts))
+    closing = len(ends) - 1 - np.argsort(ends[::-1], kind="stable")
+    opened_at = count - ends[closing].searchsorted(starts, "right")
+    return bool((opened_at[closing] == starts.searchsorted(ends[closing]) - count - 1).all())
