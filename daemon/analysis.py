@@ -1,0 +1,66 @@
+"""The engine run to the end of a capture's files: `stepwatch analyze`, and the Python interface."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from ..exporters.manifest import Manifest
+from ..stream.results import Finished, Step
+from .config import Config
+from .discovery import OnError, Source, walk
+from .finalize import finalize
+from .reading import Reading
+from .tail import Rewritten, survey
+
+OnProgress = Callable[[str, int, int | None], None]  # what is being done, how much of it, and out of how much
+
+
+def _raise(folder: Path, error: OSError) -> None:
+    raise error
+
+
+def find_captures(path: str | os.PathLike[str], on_error: OnError = _raise) -> list[Source]:
+    return list(filter(None, walk(Path(path).resolve(strict=True), on_error)))
+
+
+class Analysis:
+    """Iterate over it for the steps. After that, `manifest` says what was damaged and `folder` where the files are."""
+
+    def __init__(
+        self,
+        source: Source,
+        config: Config | None = None,
+        output: str | os.PathLike[str] | None = None,
+        on_progress: OnProgress = lambda *_: None,
+    ) -> None:
+        self.reading = Reading(source, config or Config())
+        self.manifest: Manifest | None = None
+        self.folder: Path | None = None
+        self._output, self._on_progress = output, on_progress
+
+    def __iter__(self) -> Iterator[Step]:
+        with closing(self.reading) as reading:
+            total = survey(reading.source).bytes
+            try:
+                for _ in reading.read(live=False):
+                    self._on_progress("reading", reading.bytes_read, total)
+            except Rewritten as error:
+                raise OSError(0, "it was rewritten while being read", str(error)) from None
+            for found in reading.engine.finish():
+                if isinstance(found, Finished):
+                    yield found.step
+                else:
+                    self._on_progress("linking", *reading.engine.progress)
+            self.manifest = reading.manifest()
+            if self._output is not None and self.manifest.has_content:
+                self.folder = self._write(self.manifest, Path(self._output).resolve())
+
+    def _write(self, manifest: Manifest, output: Path) -> Path:
+        with closing(finalize(self.reading, manifest, output)) as writing:
+            while True:
+                try:
+                    next(writing)
+                except StopIteration as done:
+                    return Path(done.value)
+                self._on_progress("writing", 0, None)

@@ -1,0 +1,74 @@
+"""What `stepwatch analyze` prints, and when it fails."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import click
+import msgspec
+
+from .analysis import Analysis, OnProgress, find_captures
+from .config import Config, ConfigError
+from .discovery import Source, enclosing_capture
+from .text import describe, printable
+
+NONE_FOUND = "no capture found: stepwatch reads raw FRAMEWORK and PROF_* folders, and follows no symbolic links"
+
+
+def analyze_paths(paths: Sequence[Path], config: Config, output: str | None, as_json: bool) -> bool:
+    """Returns whether all went well."""
+    if output and (inside := enclosing_capture(Path(output).resolve())):
+        raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
+    errors: list[str] = []
+    sources: dict[Path, Source] = {}
+    for path in paths:
+        found = find_captures(path, on_error=lambda _, error: errors.append(describe(error)))
+        sources = {source.key: source for source in (*sources.values(), *found)}
+        if not found:
+            errors.append(f"{path}: {NONE_FOUND}")
+    for error in errors:
+        _say(f"error: {error}")
+    return all([not errors, *(_analyze(source, config, output, as_json) for source in sources.values())])
+
+
+def _analyze(source: Source, config: Config, output: str | None, as_json: bool) -> bool:
+    try:
+        with ExitStack() as stack:
+            analysis = Analysis(source, config, output, _progress(stack, as_json))
+            if as_json:
+                for step in analysis:
+                    sys.stdout.buffer.write(msgspec.json.encode(analysis.reading.record(step)) + b"\n")
+                sys.stdout.flush()
+            else:
+                from .report import Rows, print_steps
+
+                rows = Rows(analysis)
+                stack.close()
+                print_steps(analysis.reading, rows)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _say(f"error: {source.folder}: {describe(error)}")
+        return False
+    assert analysis.manifest
+    for note in analysis.manifest.notes:
+        _say(f"note: {source.name}: {note}")
+    for problem in analysis.manifest.problems:
+        _say(f"error: {source.folder}/{problem}" + f" ({problem.count} times)" * (problem.count > 1))
+    if analysis.folder:
+        _say(f"wrote {analysis.folder}")
+    return not analysis.manifest.problems
+
+
+def _progress(stack: ExitStack, as_json: bool) -> OnProgress:
+    # Lines of JSON on the same terminal would tear the bar.
+    if not sys.stderr.isatty() or (as_json and sys.stdout.isatty()):
+        return lambda *_: None
+    from .report import ProgressBar
+
+    return stack.enter_context(closing(ProgressBar()))
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text), err=True)

@@ -1,0 +1,123 @@
+"""The settings, and their TOML file. docs/configuration.md describes each key."""
+
+import difflib
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+MAX_CONFIG_BYTES = 1 << 20
+DEFAULT_LISTEN = "127.0.0.1:19817"
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class ConfigError(ValueError):
+    pass
+
+
+class Watch(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    path: Text
+    run: Text | None = None
+
+
+class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+    watch: tuple[Text | Watch, ...] = ()
+    listen: str = DEFAULT_LISTEN
+    output: Text | None = None
+    state: Text | None = None
+    counter_mhz: Annotated[float, Meta(ge=1, le=100_000)] | None = None
+    not_pipeline_groups: tuple[str | int, ...] = ()
+    trace_format: Literal["chrome", "vendor"] = "chrome"
+    quiet_seconds: Seconds = 300
+    rescan_seconds: Seconds = 2
+    forget_seconds: Seconds = 86_400
+    window_steps: Annotated[int, Meta(ge=1, le=100_000)] = 256
+
+    @property
+    def watches(self) -> list[Watch]:
+        return [Watch(each) if isinstance(each, str) else each for each in self.watch]
+
+    @property
+    def state_folder(self) -> Path:
+        home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+        return Path(self.state or Path(home, "stepwatch")).resolve()
+
+    @property
+    def output_folder(self) -> Path:
+        return Path(self.output or self.state_folder / "output").resolve()
+
+    def run_of(self, folder: Path) -> str | None:
+        """The run that is named for the nearest watched folder around this one."""
+        runs = {Path(watch.path).resolve(): watch.run for watch in self.watches if watch.run}
+        return next((runs[each] for each in (folder, *folder.parents) if each in runs), None)
+
+    def changed(self, **options: Any) -> "Config":
+        """With the options that were given."""
+        return msgspec.structs.replace(self, **{key: value for key, value in options.items() if value is not None})
+
+
+def address(listen: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(listen.strip())
+    if not match or int(match["port"]) > 65535:
+        raise ConfigError(f"listen must be HOST:PORT, such as {DEFAULT_LISTEN}, not {listen!r}")
+    return match["v6"] or match["host"], int(match["port"])
+
+
+def load(path: Path) -> Config:
+    """Relative paths in the file count from its folder."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
+        table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
+        if isinstance(table.get("watch"), str | dict):
+            table["watch"] = [table["watch"]]
+        config = msgspec.convert(table, Config)
+        address(config.listen)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: it is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its values are nested too deeply") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {_explain(str(error))}") from None
+
+    def anchored(name: str | None) -> str | None:
+        return name and str(path.parent / os.path.expanduser(name))
+
+    watches = tuple(Watch(anchored(each.path) or "", each.run) for each in config.watches)
+    return config.changed(watch=watches, output=anchored(config.output), state=anchored(config.state))
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_plain_keys, value))
+    if not isinstance(value, dict):
+        return value
+    plain: dict[str, Any] = {}
+    for key, inner in value.items():
+        if (name := key.lower().replace("-", "_")) in plain:
+            raise ConfigError(f"{name} is set twice")
+        plain[name] = _with_plain_keys(inner)
+    return plain
+
+
+def _explain(error: str) -> str:
+    """msgspec's message, with the key in front."""
+    cause, _, place = error.partition(" - at `$.")
+    if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause, re.DOTALL):
+        known = (Watch if place else Config).__struct_fields__
+        close = difflib.get_close_matches(unknown[1], known, n=1)
+        cause = f"unknown key {unknown[1]}; " + (
+            f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+        )
+    return f"{place.removesuffix('`')}: {cause}" if place else cause

@@ -1,0 +1,107 @@
+"""Writes a capture's final files. Their folder appears whole or not at all, and never replaces another capture's."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Generator, Iterator
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from ..exporters.kernel_details import write_kernel_details
+from ..exporters.manifest import Manifest, SourceFile
+from ..exporters.step_trace_time import write_step_trace_time
+from ..exporters.trace import write_trace
+from .discovery import enclosing_capture
+from .disk import require_room
+from .reading import Reading
+
+MAX_NAME_BYTES = 200  # leaves room for a suffix
+MANIFEST = "manifest.json"
+TABLES = {"step_trace_time.csv": write_step_trace_time, "kernel_details.csv": write_kernel_details}
+
+
+class _Earlier(msgspec.Struct):
+    path: str
+    sources: list[SourceFile]
+
+
+def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[None, None, Path]:
+    parent = output / _folder_name(manifest.run)
+    if inside := enclosing_capture(parent):
+        raise OSError(0, f"this is inside the capture {inside}, which is never written to", str(parent))
+    encoded = manifest.encode()
+    target, earlier = _place(parent, manifest)
+    if earlier == encoded:
+        return target
+    parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=parent))
+    try:
+        folder = scratch / "new"
+        folder.mkdir(0o700)  # captures are private to their owner
+        for _ in _write(reading, folder):
+            require_room(parent)
+            yield
+        (folder / MANIFEST).write_bytes(encoded)
+        for path in folder.rglob("*"):
+            _sync(path)
+        # Another capture of this name may have been written in the meantime.
+        target, earlier = _place(parent, manifest)
+        if earlier is not None:
+            target.rename(scratch / "old")
+        folder.rename(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return target
+
+
+def _write(reading: Reading, folder: Path) -> Iterator[None]:
+    engine, results = reading.engine, folder / "ASCEND_PROFILER_OUTPUT"
+    results.mkdir()
+    for name, content in engine.framework.documents.contents.items():
+        (folder / name).write_bytes(content)
+    with (results / "trace_view.json").open("wb") as trace:
+        yield from write_trace(engine, trace, vendor=reading.config.trace_format == "vendor")
+    for name, write in TABLES.items():
+        with (results / name).open("w", encoding="utf-8", newline="") as table:
+            yield from write(engine, table)
+
+
+def _place(parent: Path, manifest: Manifest) -> tuple[Path, bytes | None]:
+    """Where this capture's files go, and the manifest that is there now."""
+    name = _folder_name(manifest.capture)
+    for number in count(1):
+        target = parent / (name if number == 1 else f"{name}-{number}")
+        if not os.path.lexists(target):
+            break
+        try:
+            earlier = (target / MANIFEST).read_bytes()
+            if _supersedes(manifest, msgspec.json.decode(earlier, type=_Earlier)):
+                return target, earlier
+        except (OSError, ValueError):
+            continue
+    return target, None
+
+
+def _supersedes(manifest: Manifest, earlier: _Earlier) -> bool:
+    """Only if all the bytes behind the earlier files have been read again. The frameworks rewrite their JSON files."""
+    sources = {source.name: source for source in manifest.sources}
+    return earlier.path == manifest.path and all(
+        (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
+        for old in earlier.sources
+        if not old.name.startswith("profiler_")
+    )
+
+
+def _folder_name(text: str) -> str:
+    name = text.replace("/", "_").encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return name if name.strip(".") else f"_{name}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,46 @@
+"""What a capture's path says about its run, worker and process."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from .discovery import Source
+from .text import text_of
+
+_CAPTURE = re.compile(
+    r"(?P<worker>.+?)(?:(?:_|--)(?P<pid>[0-9]{1,9}))?_(?P<stamp>[0-9]{14,20})_ascend_(?:ms|pt)", re.DOTALL
+)
+_NOT_A_RUN = re.compile(
+    r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler", re.IGNORECASE
+)
+
+
+class Named(NamedTuple):
+    run: str
+    worker: str | None
+    pid: int | None
+    framework: str | None
+
+
+def named(source: Source, run: str | None) -> Named:
+    folder = source.folder
+    run = run or next((each.name for each in folder.parents if not _NOT_A_RUN.fullmatch(each.name)), "") or "default"
+    match = _CAPTURE.fullmatch(folder.name)
+    framework = {"_ascend_ms": "mindspore", "_ascend_pt": "torch_npu"}.get(folder.name[-10:])
+    pid = int(match["pid"]) if match and match["pid"] else None
+    return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
+
+
+def has_successor(folder: Path) -> bool:
+    """Whether the same process has begun a later window."""
+    own = _CAPTURE.fullmatch(folder.name)
+    if not (own and own["pid"]):
+        return False
+    try:
+        others = filter(None, map(_CAPTURE.fullmatch, os.listdir(folder.parent)))
+    except OSError:
+        return False
+    return any(
+        other.group("worker", "pid") == own.group("worker", "pid") and other["stamp"] > own["stamp"] for other in others
+    )

@@ -1,0 +1,141 @@
+"""One pass over a capture, from its first byte: its files, fed to an engine. The daemon and `analyze` share it."""
+
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from ..exporters.manifest import Manifest, SourceFile, counts
+from ..stream.engine import Engine, Progress, Settings
+from ..stream.formats import framework
+from ..stream.notes import notes
+from ..stream.problems import Damage
+from ..stream.results import Step
+from .config import Config
+from .discovery import Source
+from .disk import SpoolFiles, require_room
+from .naming import has_successor, named
+from .tail import CHUNK_BYTES, Tail
+from .text import text_of
+
+
+class Reading:
+    def __init__(self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False) -> None:
+        self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
+        self.bytes_read = 0
+        self._spool = SpoolFiles(spool)
+        groups = tuple(map(str, config.not_pipeline_groups))
+        settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
+        self.engine = Engine(self._spool.new, settings)
+        self.tail = Tail(source, self._belongs)
+        self._unreadable: set[str] = set()
+
+    def close(self) -> None:
+        self.tail.close()
+        self._spool.close()
+
+    @property
+    def worker(self) -> str | None:
+        return self.named.worker or (info.hostname if (info := self.engine.host_info) else None) or None
+
+    @property
+    def pid(self) -> int | None:
+        stated = str(info.pid) if (info := self.engine.host_info) else ""
+        return self.named.pid or (int(stated) if stated.isdecimal() and len(stated) < 10 else None)
+
+    @property
+    def rank(self) -> int | None:
+        info, stated = self.engine.host_info, self.engine.framework.rank
+        return info.rank_id if stated is None and info and info.rank_id >= 0 else stated
+
+    @property
+    def stage(self) -> int | None:
+        return metadata.stage if (metadata := self.engine.framework.metadata) else None
+
+    @property
+    def framework(self) -> str | None:
+        return self.engine.framework.name or self.named.framework
+
+    @property
+    def framework_version(self) -> str | None:
+        info = self.engine.framework.info
+        return info.ms_version or info.torch_npu_version if info else None
+
+    def has_ended(self) -> bool:
+        return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
+
+    def read(self, live: bool, sweep: bool = False) -> Progress:
+        """Feeds all that is new. With `live`, time passes for whatever waits for other files."""
+        now, undecoded = time.monotonic(), 0
+        for name, offset, data in self.tail.read(sweep):
+            file = self.tail.files[name]
+            if file.is_document and not offset:
+                self.engine.forget(name)
+            self.engine.feed(name, data)
+            self.bytes_read += len(data)
+            undecoded += len(data)
+            if undecoded >= CHUNK_BYTES and not file.is_control:
+                undecoded = 0
+                require_room(self._spool.folder)
+                yield from self.engine.poll()
+            yield None
+        self._report_unreadable()
+        self.engine.refresh()
+        if live:
+            require_room(self._spool.folder)
+            yield from self.engine.poll(now)
+
+    def record(self, step: Step) -> dict[str, object]:
+        """A step as `analyze --json` prints it."""
+        who = {"capture": text_of(self.source.name), "run": self.named.run, "worker": self.worker, "rank": self.rank}
+        return who | msgspec.structs.asdict(step) | {"path": text_of(self.source.folder)}
+
+    def notes(self) -> list[str]:
+        return notes(self.engine, self.framework)
+
+    def manifest(self) -> Manifest:
+        store, ended, config = self.engine.store, self.has_ended(), self.config
+        problems = store.problems.listed()
+        for problem in problems:
+            problem.file = text_of(problem.file)
+        files = sorted((file for file in self.tail.files.values() if file.offset), key=lambda file: file.name)
+        totals = counts(self.engine)
+        return Manifest(
+            written_by=f"stepwatch {version('stepwatch')}",
+            capture=text_of(self.source.name),
+            path=text_of(self.source.key if self.source.shared else self.source.folder),
+            run=self.named.run,
+            worker=self.worker,
+            rank=self.rank,
+            stage=self.stage,
+            framework=self.framework,
+            framework_version=self.framework_version,
+            op_range_layout=ops.layout if (ops := self.engine.framework.ops) else None,
+            complete=ended and not problems and not totals["lost_tasks"],
+            ended=ended,
+            settings={key: getattr(config, key) for key in ("counter_mhz", "not_pipeline_groups", "trace_format")},
+            counts=totals,
+            records=dict(sorted(store.records.items())),
+            clock_offsets_ns={device: timeline.lead for device, timeline in sorted(store.devices.items())},
+            problems=problems,
+            notes=self.notes(),
+            sources=[SourceFile(text_of(file.name), file.offset, file.head_crc32) for file in files],
+        )
+
+    def _belongs(self, name: str) -> bool:
+        """In a shared folder, a file with a rank in its name goes with the PROF folder of that rank."""
+        file = framework.FILE.fullmatch(name) if self.source.shared else None
+        if file is None or (rank := framework.rank_in(file)) is None:
+            return True
+        if (prof := self.engine.prof) is None:
+            return rank == self.source.rank
+        prof.refresh()
+        info = self.engine.host_info
+        return rank == info.rank_id if info and info.rank_id >= 0 else bool(info) and rank in prof.device_controls
+
+    def _report_unreadable(self) -> None:
+        errors = self.tail.errors
+        for name in errors.keys() - self._unreadable:
+            self.engine.store.problems.report(name, 0, "control", Damage.UNREADABLE, f"cannot be read: {errors[name]}")
+        self._unreadable |= errors.keys()

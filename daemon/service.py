@@ -1,0 +1,118 @@
+"""The daemon's loop. One thread does all the work, in short turns, so that no capture holds up the others."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from .capture import Capture, State
+from .config import Config
+from .discovery import Source
+from .finder import Finder
+from .registry import Registry
+
+TURN_SECONDS = 0.03
+IDLE_SECONDS = 0.05
+HOUSEKEEPING_SECONDS = 0.25
+MAX_OPEN = 128  # further captures wait
+OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
+STUCK_SECONDS = 120
+
+
+class Service:
+    def __init__(self, config: Config) -> None:
+        self.registry = Registry(config.window_steps)
+        self.captures: dict[Path, Capture] = {}
+        self.stopping = threading.Event()
+        self._config = config
+        self._finder = Finder(config)
+        self._active: dict[Capture, Iterator[None] | None] = {}  # with the turn that each is in
+        self._waiting: dict[Capture, None] = {}
+        self._beat = time.monotonic()
+        self._housekeeping_due = 0.0
+
+    @property
+    def is_healthy(self) -> bool:
+        return time.monotonic() - self._beat < STUCK_SECONDS
+
+    @property
+    def is_ready(self) -> bool:
+        return self._finder.has_scanned and not self.stopping.is_set()
+
+    def run(self) -> None:
+        try:
+            while not self.stopping.is_set():
+                if not self._work():
+                    time.sleep(min([IDLE_SECONDS, *(max(0, each.due - time.monotonic()) for each in self._active)]))
+        finally:
+            self._finder.close()
+            for capture in list(self._active):
+                self._interrupt(capture)
+                capture.close(State.WAITING)
+
+    def _work(self) -> bool:
+        """One round. Returns whether more work is ready."""
+        self._beat = time.monotonic()
+        for source in self._finder.hinted():
+            self._found(source).due = 0
+        for source in self._finder.scan(TURN_SECONDS):
+            self._found(source)
+        if self._beat >= self._housekeeping_due:
+            self._keep_house()
+        self._admit()
+        for capture in list(self._active):
+            self._give_turn(capture)
+        return self._finder.is_scanning or any(self._active.values()) or (bool(self._waiting) and not self._active)
+
+    def _found(self, source: Source) -> Capture:
+        capture = self.captures.get(source.key)
+        if capture is None and (capture := self.captures.pop(source.folder, None)) is None:
+            capture = Capture(source, self._config, self.registry)
+            self._waiting[capture] = None
+        elif capture.source != source and len(source.folder.parts) <= len(capture.source.folder.parts):
+            self._interrupt(capture)
+            capture.move_to(source)
+            self._waiting[capture] = None
+        self.captures[source.key] = capture
+        return capture
+
+    def _interrupt(self, capture: Capture) -> None:
+        if isinstance(turn := self._active.pop(capture, None), Generator):
+            turn.close()
+
+    def _admit(self) -> None:
+        has_old = any(turn and each.idle_seconds > OLD_SECONDS for each, turn in self._active.items())
+        for capture in list(self._waiting):
+            is_old = capture.idle_seconds > OLD_SECONDS
+            if len(self._active) < MAX_OPEN and not (is_old and has_old):
+                has_old |= is_old
+                self._active[capture] = self._waiting.pop(capture)
+
+    def _give_turn(self, capture: Capture) -> None:
+        began = time.monotonic()
+        if self._active[capture] is None and capture.due > began:
+            return
+        turn = self._active[capture] = self._active[capture] or capture.turn()
+        for _ in turn:
+            if time.monotonic() - began > TURN_SECONDS:
+                return
+        self._active[capture] = None
+        if capture.state not in (State.OPEN, State.WAITING):
+            del self._active[capture]
+
+    def _keep_house(self) -> None:
+        now = time.monotonic()
+        self._housekeeping_due = now + HOUSEKEEPING_SECONDS
+        for key, capture in list(self.captures.items()):
+            if capture.is_gone:
+                del self.captures[key]
+            elif capture.due <= now and capture not in self._active and capture not in self._waiting:
+                capture.check()
+                if capture.state == State.WAITING:
+                    self._waiting[capture] = None
+        self.registry.forget_silent_runs(self._config.forget_seconds)
+        states = Counter(capture.state for capture in self.captures.values())
+        behind = [now - capture.caught_up_at for capture in self._active if capture.state == State.OPEN]
+        self.registry.figures.captures = {state.value: states[state] for state in State}
+        self.registry.figures.lag_seconds = max(behind, default=0)

@@ -1,0 +1,225 @@
+"""Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
+
+import os
+import stat
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..stream.engine import is_input
+from ..stream.formats import framework
+from ..stream.formats.msprof import reader as msprof
+from .discovery import Source, listing, sides
+
+CHUNK_BYTES = 4 << 20
+HEAD_BYTES = 64
+SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
+RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
+# Files are read in this order, so that less has to wait in the spool.
+_CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE = range(5)
+
+
+class Rewritten(Exception):
+    """A file no longer begins with what was read of it."""
+
+
+class Chunk(NamedTuple):
+    name: str
+    offset: int
+    data: bytes
+
+
+class Signature(NamedTuple):
+    """Enough to tell that a capture has grown, and small enough to keep for thousands. Deleting is not growth."""
+
+    bytes: int = 0
+    changed_ns: int = 0
+
+    def exceeds(self, other: "Signature") -> bool:
+        return self.bytes > other.bytes or self.changed_ns > other.changed_ns
+
+
+@dataclass(slots=True)
+class File:
+    name: str
+    order: tuple[int, str, int]
+    offset: int = 0
+    size: int = 0
+    head: bytes = b""
+    inode: int = 0
+    changed_ns: int = 0
+    descriptor: int | None = None
+
+    @property
+    def head_crc32(self) -> int | None:
+        return zlib.crc32(self.head) if len(self.head) == HEAD_BYTES and not self.is_document else None
+
+    @property
+    def is_document(self) -> bool:
+        """Written whole, and perhaps again."""
+        return self.order[0] == _DOCUMENT
+
+    @property
+    def is_control(self) -> bool:
+        return self.order[0] <= _DOCUMENT
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
+def _new_file(name: str) -> File:
+    if file := framework.FILE.fullmatch(name):
+        is_document = bool(file["info"] or file["metadata"])
+        return File(name, (_DOCUMENT if is_document else _FRAMEWORK, name, 0))
+    file = msprof.FILE.fullmatch(name)
+    assert file
+    if file["control"] or file["done"]:
+        return File(name, (_CONTROL, name, 0))
+    return File(name, (_DEVICE if file["log"] else _HOST, name[: file.start("slice")], int(file["slice"])))
+
+
+class Tail:
+    """`belongs` picks this capture's files by name, and may change its mind from no to yes."""
+
+    def __init__(self, source: Source, belongs: Callable[[str], bool]) -> None:
+        self.files: dict[str, File] = {}
+        self.errors: dict[str, str] = {}  # why files or folders cannot be read
+        self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
+        self._identifying: list[str] = []
+        self._source, self._belongs = source, belongs
+        self._listed: dict[str, tuple[int, list[str]]] = {}  # by folder: its time then, and its folders
+        self._active: dict[str, File] = {}
+        self._swept = 0.0
+
+    def identifying_heads(self) -> dict[str, int]:
+        """Checksums of the files whose first bytes hold a time."""
+        files = (self.files[name] for name in self._identifying)
+        return {file.name: head for file in files if (head := file.head_crc32) is not None}
+
+    def close(self) -> None:
+        for file in self._active.values():
+            file.close()
+
+    def survey(self) -> Signature:
+        """Looks at every file, and reads none."""
+        self._list(sweep=True)
+        for file in self.files.values():
+            with suppress(OSError):
+                status = os.lstat(self._source.folder / file.name)
+                file.inode, file.size, file.changed_ns = status.st_ino, status.st_size, status.st_ctime_ns
+        files = self.files.values()
+        return Signature(sum(file.size for file in files), max((file.changed_ns for file in files), default=0))
+
+    def read(self, sweep: bool = False) -> Iterator[Chunk]:
+        """What is new in each file, as far as it reaches when its turn comes."""
+        if sweep := sweep or time.monotonic() - self._swept > SWEEP_SECONDS:
+            self._swept, self._active = time.monotonic(), dict(self.files)
+        self._list(sweep)
+        files = sorted(self._active.values(), key=lambda file: file.order)
+        for file in files:
+            # The frameworks delete these after their own analysis, which may be before their turn comes.
+            if file.order[0] == _FRAMEWORK and not file.inode and self._belongs(file.name):
+                with suppress(OSError):
+                    self._open(file)
+        for file in files:
+            if not self._belongs(file.name):
+                continue
+            before = file.offset
+            try:
+                yield from self._follow(file)
+                self.errors.pop(file.name, None)
+            except FileNotFoundError:
+                file.close()
+                del self._active[file.name]
+                continue
+            except OSError as error:
+                file.close()
+                self.errors[file.name] = error.strerror or str(error)
+            if (is_closed := f"{file.name}.done" in self.files) or file.is_control:
+                file.close()
+            if (is_closed or file.name.endswith(".done")) and 0 < before == file.offset:
+                del self._active[file.name]
+
+    def _list(self, sweep: bool) -> None:
+        source = self._source
+        if source.prof != source.folder:
+            self._list_folder("", sweep)
+            if "FRAMEWORK" in self._listed.get("", (0, []))[1]:
+                self._list_folder("FRAMEWORK/", sweep)
+        if source.prof:
+            prefix = "" if source.prof == source.folder else f"{source.prof.name}/"
+            for side in sides(self._list_folder(prefix, sweep)):
+                if "data" in self._list_folder(f"{prefix}{side}/", sweep):
+                    self._list_folder(f"{prefix}{side}/data/", sweep)
+
+    def _list_folder(self, prefix: str, sweep: bool) -> list[str]:
+        path = self._source.folder / prefix
+        try:
+            changed = os.lstat(path).st_mtime_ns
+            if not sweep and (known := self._listed.get(prefix)) and known[0] == changed:
+                return known[1]
+            is_racy = abs(time.time_ns() - changed) < RACY_NS
+            folders, files = listing(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            self.errors[prefix or "."] = error.strerror or str(error)
+            return []
+        self.errors.pop(prefix or ".", None)
+        self._listed[prefix] = -1 if is_racy else changed, folders
+        for name in map(prefix.__add__, files):
+            if name not in self.files and is_input(name):
+                file = self.files[name] = self._active[name] = _new_file(name)
+                if file.order[0] == _FRAMEWORK or name.endswith("host/start_info"):
+                    self._identifying.append(name)
+        return folders
+
+    def _open(self, file: File) -> int:
+        if file.descriptor is None:
+            # Without O_NONBLOCK, a FIFO put in the file's place would hang the daemon.
+            file.descriptor = os.open(self._source.folder / file.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return file.descriptor
+
+    def _follow(self, file: File) -> Iterator[Chunk]:
+        try:
+            status = os.lstat(Path(self._source.folder, file.name))
+        except FileNotFoundError:
+            if file.descriptor is not None:
+                yield from self._read_on(file, file.descriptor)
+            raise
+        if (status.st_ino, status.st_size, status.st_ctime_ns) == (file.inode, file.offset, file.changed_ns):
+            return
+        if status.st_ino != file.inode and file.inode:
+            file.close()
+        yield from self._read_on(file, self._open(file))
+
+    def _read_on(self, file: File, descriptor: int) -> Iterator[Chunk]:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(0, "it is not a plain file")
+        if file.is_document:
+            file.offset, file.head = 0, b""
+        # NFS can report a size below what was read, so only a read shows that a file has shrunk.
+        elif file.offset and (
+            os.pread(descriptor, len(file.head), 0) != file.head or not os.pread(descriptor, 1, file.offset - 1)
+        ):
+            raise Rewritten(file.name)
+        file.inode, file.size, file.changed_ns = status.st_ino, max(status.st_size, file.offset), status.st_ctime_ns
+        self.changed_ns = max(self.changed_ns, status.st_ctime_ns)
+        self.modified_ns = max(self.modified_ns, status.st_mtime_ns)
+        while file.offset < file.size and (
+            data := os.pread(descriptor, min(CHUNK_BYTES, file.size - file.offset), file.offset)
+        ):
+            file.head += data[: HEAD_BYTES - len(file.head)]
+            file.offset += len(data)
+            yield Chunk(file.name, file.offset - len(data), data)
+
+
+def survey(source: Source) -> Signature:
+    return Tail(source, lambda _: True).survey()
