@@ -1,8 +1,12 @@
 """Drives the engine without the daemon."""
 
 import io
-from collections import defaultdict
+from collections import defaultdict, deque
+from itertools import chain
 
+from stepwatch.exporters.kernel_details import write_kernel_details
+from stepwatch.exporters.step_trace_time import write_step_trace_time
+from stepwatch.exporters.trace import write_trace
 from stepwatch.stream.engine import Engine, Settings
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import TrueStep, Write, simulate
@@ -18,10 +22,15 @@ def steps_in(progress):
     return [found.step for found in progress if isinstance(found, Finished)]
 
 
-def one_pass(files, **settings):
+def fed(files, **settings):
     engine = Engine(io.BytesIO, Settings(**settings))
     for name, data in files.items():
         engine.feed(name, data)
+    return engine
+
+
+def one_pass(files, **settings):
+    engine = fed(files, **settings)
     return engine, steps_in(engine.finish())
 
 
@@ -46,3 +55,27 @@ def files_of(writes):
     for write in writes:
         files[write.path] += write.data
     return dict(files)
+
+
+def live(writes, tick_ns=160_000_000, **settings):
+    """Feeds the writes at their times. Gives the engine, and each step with the time at which it came out."""
+    engine, published = Engine(io.BytesIO, Settings(**settings)), []
+    pending, now = deque(writes), writes[0].at_ns
+    while pending or now < writes[-1].at_ns + 10**9:
+        while pending and pending[0].at_ns <= now:
+            write = pending.popleft()
+            engine.feed(write.path, write.data)
+        published += [(step, now) for step in steps_in(engine.poll(now / 1e9))]
+        now += tick_ns
+    return engine, published + [(step, None) for step in steps_in(engine.finish())]
+
+
+def progress_of(files, **settings):
+    return fed(files, **settings).finish()
+
+
+def final_files(engine):
+    trace, steps, kernels = io.BytesIO(), io.StringIO(), io.StringIO()
+    for _ in chain(write_trace(engine, trace), write_step_trace_time(engine, steps), write_kernel_details(engine, kernels)):
+        pass
+    return trace.getvalue(), steps.getvalue(), kernels.getvalue()

@@ -130,6 +130,9 @@ class Launches:
         descriptions = self._describe(rows, role, spans)
         items = column_at(spans.calls, "item", np.where(spans.hccl >= 0, spans.node, -1), 0)
         named = self._names.are_named(descriptions) & map_distinct(dictionary.has_text, bool, items)
+        if may_wait_for_names.any():
+            node_end = column_at(spans.calls, "end", spans.node, NO_TIME)
+            named &= node_end < self._first_unnamed_note(int(rows["start"].min()), int(node_end.max()))
         count = len(rows) if final else leading(self._settled(rows, spans) & (named | ~may_wait_for_names[: len(rows)]))
         kept = np.flatnonzero(role[:count] & Role.NO_TASK == 0)
         if not len(kept):
@@ -152,6 +155,14 @@ class Launches:
             self.of(device).tasks.append(tasks if len(own) == len(tasks) else tasks.take(own))
             self.of(device).contexts.append(pick(subtasks, rows["device"][parents] == device))
         return count
+
+    def _first_unnamed_note(self, low: int, high: int) -> int:
+        """When something is first said about a collective or a subgraph in words that the dictionary still lacks."""
+        host, first = self._host, NEVER
+        for table, column in ((host.hccl_ops, "algorithm"), (host.contexts, "op"), (host.node_info, "op_type")):
+            for notes in table.overlapping(low, high):
+                first = int(notes["start"][~map_distinct(host.dictionary.has_text, bool, notes[column])].min(initial=first))
+        return first
 
     def _type(self, number: int) -> tuple[int, int]:
         name = self._host.dictionary.type_name(RUNTIME, number)

@@ -1,0 +1,65 @@
+"""Formats for which no real file is public: the vendor's own readers and ours, on the simulator's files."""
+
+from dataclasses import replace
+
+import pytest
+from test_simulator import MODES, write_rank
+
+from stepwatch.stream.simulator import Job
+from support.commands import Results, analyze
+from support.files import copy
+from support.vendor import msprof_export, ns, torch_npu_ops
+
+BUSY = {"stages": 3, "microbatches": 3, "layers": 2, "run_ahead": 1, "fault_every": 2, "seed": 7}
+
+
+@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
+    capture, _ = write_rank(replace(job, **BUSY), tmp_path / "run", rank=2)
+    theirs = msprof_export(copy(next(capture.glob("PROF_*"), capture), tmp_path / "vendor/PROF_1"))
+    ours = Results.of(capture, tmp_path / "out")
+    # The vendor has only its Python path for the 910A, which rounds times through floats.
+    tolerance = 0 if theirs.native else 256
+
+    def assert_same(own, expected):
+        assert len(own) == len(expected) > 0
+        for (*name, start, length), (*their_name, their_start, their_length) in zip(*map(sorted, (own, expected)), strict=True):
+            assert (name, length) == (their_name, their_length)
+            assert abs(start - their_start) <= tolerance
+
+    def tasks(events):
+        known = [e for e in events if "Task Id" in e.get("args", {})]
+        return [(e["args"]["Physic Stream Id"], e["args"]["Task Id"], e["name"], *extent(e)) for e in known]
+
+    def extent(event):
+        return event["start_ns"], event["end_ns"] - event["start_ns"]
+
+    assert_same(tasks(ours.slices("Ascend Hardware")), tasks(theirs.slices("Ascend Hardware")))
+    operators = [e for e in theirs.slices("Communication") if "data_type" in e["args"] and "link type" not in e["args"]]
+    assert_same(*([(e["name"], *extent(e)) for e in events] for events in (ours.slices("HCCL"), operators)))
+    totals = dict.fromkeys(theirs.overlap_ns(), 0)
+    for event in ours.slices("Overlap Analysis"):
+        if event["name"] in totals:
+            totals[event["name"]] += extent(event)[1]
+    assert totals == theirs.overlap_ns()
+
+
+@pytest.mark.parametrize("mode", ["static", "950-static", "910a-static"])
+def test_msprof_agrees_on_the_step_trace(mode, tmp_path):
+    capture, _ = write_rank(MODES[mode], tmp_path / "run")
+    rows = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1")).tables["step_trace"]
+    # The vendor's table ends an iteration one task before the model does.
+    expected = [(int(row["Iteration ID"]), ns(row["Iteration Time(us)"]) + 600) for row in rows]
+    assert [(step["step"], step["duration_ns"]) for step in analyze(capture)] == expected
+
+
+def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
+    capture, _ = write_rank(Job(framework="torch", details=True), tmp_path / "run")
+    theirs = torch_npu_ops(copy(capture, tmp_path / "vendor" / capture.name))
+    events = Results.of(capture, tmp_path / "out").slices("Python")
+    for kind, category in (("ops", "cpu_op"), ("enqueues", "enqueue"), ("dequeues", "dequeue")):
+        ours = sorted((e["start_ns"], e["end_ns"], e["tid"], e["name"]) for e in events if e["cat"] == category)
+        assert ours == sorted((r["start_ns"], r["end_ns"], r["tid"], r["name"]) for r in theirs[kind])
+    own, op = (next(e for e in each if e["name"] == "aten::matmul") for each in (events, theirs["ops"]))
+    for key in ("Input Dims", "Input type", "Call stack", "Sequence number"):
+        assert str(own["args"][key]) == str(op["args"][key]).replace("\r\n", "")
