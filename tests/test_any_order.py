@@ -60,7 +60,9 @@ def test_files_that_land_far_apart_give_the_same_or_a_second_reading(mode, rando
     assert_as_one_pass(capture_of(mode), random, seconds)
 
 
-@pytest.mark.parametrize("pattern", ["qwen*/PROF_*", "addcmul*/PROF_*", "ms-cpu-2.10.0-pynative/*_ms", "ms-cpu-2.5*/*_ms"])
+@pytest.mark.parametrize(
+    "pattern", ["qwen*/PROF_*", "addcmul*/PROF_*", "ms-cpu-2.10.0-pynative/*_ms", "ms-cpu-2.5*/*_ms"]
+)
 @given(random=randoms)
 @settings(max_examples=5)
 def test_real_files(captures, pattern, random):

@@ -11,6 +11,7 @@ from support.vendor import Export, ns
 
 # The vendor exports the 310B through its Python path, which holds the clock offset in a float.
 START_TOLERANCE_NS = {"qwen-910b-level0": 0, "eye-910b-level1": 1, "addcmul-310b-level1": 150}
+FLOAT_TOLERANCE_NS = 512  # the vendor takes a wait from two epoch times in floats, whose grid is 256 ns
 RENAMED = {"Op Name": "Name", "OP Type": "Type", "Task Type": "Accelerator Core"}
 LEVEL1 = "Model ID,Task ID,Stream ID,OP State,Block Num,Mix Block Num,HF32 Eligible,Context ID"
 TENSORS = [f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")]
@@ -39,7 +40,7 @@ def test_kernels_equal_the_vendors(both):
         assert own["Name"] == row["Op Name"]
         assert abs(ns(own["Start Time(us)"]) - ns(row["Task Start Time(us)"])) <= both.tolerance
         assert ns(own["Duration(us)"]) == ns(row["Task Duration(us)"])
-        assert ns(own["Wait Time(us)"]) == ns(row["Task Wait Time(us)"])
+        assert abs(ns(own["Wait Time(us)"]) - ns(row["Task Wait Time(us)"])) <= FLOAT_TOLERANCE_NS
         for column in (*RENAMED, *LEVEL1.split(","), *TENSORS) if "Task ID" in own else ():
             assert own[RENAMED.get(column, column)] == row[column]
 
@@ -61,9 +62,12 @@ def test_each_kernel_is_linked_to_the_vendors_launch(both):
     theirs = links(both.export.events, lambda e: ns(e["ts"]))
     kernels = [ns(row["Start Time(us)"]) for row in both.ours.table("kernel_details")]
     launch_of = dict(ours)
+    call_ends = {e["start_ns"]: e["end_ns"] for e in both.ours.slices("CANN") if e["name"] == "Node@launch"}
     for kernel in kernels:
         launch = next(launch for start, launch in theirs if abs(start - kernel) <= both.tolerance)
-        assert abs(launch_of[kernel] - launch) <= both.tolerance * 2
+        # The Python path starts its arrow inside the call.
+        assert launch_of[kernel] <= launch + both.tolerance <= call_ends[launch_of[kernel]]
+        assert both.tolerance or launch_of[kernel] == launch
 
 
 def test_the_span_has_the_vendors_totals(both):
@@ -72,17 +76,20 @@ def test_the_span_has_the_vendors_totals(both):
     assert step["complete"]
     assert step["kernels"] == step["linked_kernels"] == len(both.ours.table("kernel_details"))
     assert step["compute_ns"] == sum(ns(row["Task Duration(us)"]) for row in read_csv(both.expected / "op_summary.csv"))
-    if (totals := both.export.overlap_ns())["Computing"]:
-        assert (step["compute_ns"], step["free_ns"]) == (totals["Computing"], totals["Free"])
+    totals = both.export.overlap_ns()
+    assert step["compute_ns"] == totals["Computing"]
+    assert abs(step["free_ns"] - totals["Free"]) <= min(both.tolerance, 1)
 
 
 def test_qwen_equals_torch_npus_own_files(qwen, tmp_path):
     ours, expected = Results.of(qwen, tmp_path), qwen.parent / "expected/cann-8.5.0"
-    assert ours.table("step_trace_time") == read_csv(expected / "step_trace_time.csv")
+    (own,), (row,) = ours.table("step_trace_time"), read_csv(expected / "step_trace_time.csv")
+    assert [(key, text and ns(text)) for key, text in own.items()] == [
+        (key, text and ns(text)) for key, text in row.items()
+    ]
     kernels, theirs = ours.table("kernel_details"), read_csv(expected / "kernel_details.csv")
     assert len(kernels) == 3957
-    # That release works out the wait from floats, which lose up to 256 ns.
     for own, row in zip(kernels, theirs, strict=True):
-        assert abs(ns(own.pop("Wait Time(us)")) - ns(row.pop("Wait Time(us)"))) <= 512
+        assert abs(ns(own.pop("Wait Time(us)")) - ns(row.pop("Wait Time(us)"))) <= FLOAT_TOLERANCE_NS
         assert own == row
     assert analyze(qwen)[0]["compute_ns"] == 44_875_880

@@ -73,7 +73,7 @@ def test_ticks_give_no_times_until_their_frequency_is_stated(captures):
 
 def test_a_killed_jobs_whole_records_are_kept(captures):
     done = stepwatch("analyze", "--json", captures / "ms-cpu-2.10.0-pynative-killed", status=1)
-    assert [json.loads(line)["step"] for line in done.stdout.splitlines()] == [204, 205, 206, 207, 208]
+    assert [json.loads(line)["step"] for line in done.stdout.splitlines()] == [204, 205, 206, 207, 208, 209]
     assert "mindspore.op_range, offset 307734: the file ends 73 bytes into a record" in done.stderr
 
 
@@ -84,5 +84,8 @@ def test_cpu_kernels_and_scopes_equal_the_vendors(captures, tmp_path):
     for layer in ("CPU OP", "Scope Layer"):
         pid = next(e["pid"] for e in events if e["name"] == "process_name" and e["args"]["name"] == layer)
         theirs = sorted((ns(e["ts"]), e["name"]) for e in events if e["pid"] == pid and e["ph"] == "X")
-        assert sorted((e["start_ns"], e["name"]) for e in results.slices(layer)) == theirs
+        ours = sorted((e["start_ns"], e["name"]) for e in results.slices(layer))
+        assert [name for _, name in ours] == [name for _, name in theirs]
+        # The vendor's times pass through a float.
+        assert all(abs(own - start) <= 256 for (own, _), (start, _) in zip(ours, theirs, strict=True))
     assert "ProfilerActivity.CPU" in results.manifest["notes"][0]

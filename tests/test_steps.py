@@ -80,7 +80,9 @@ def test_no_marks_give_one_unnumbered_span():
 
 
 def test_the_window_is_bounded_in_steps_and_in_links():
-    step, links = next(e for e in progress_of(files_of(simulated(Job())[0]), keep_links=True) if isinstance(e, Finished))
+    step, links = next(
+        e for e in progress_of(files_of(simulated(Job())[0]), keep_links=True) if isinstance(e, Finished)
+    )
     large = Finished(step, links._replace(rows=links.rows[:1].repeat(MAX_LINKS // 3)))
     window = Window(5)
     for _ in range(9):

@@ -1,5 +1,6 @@
 """Formats for which no real file is public: the vendor's own readers and ours, on the simulator's files."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,12 +11,17 @@ from support.commands import Results, analyze
 from support.files import copy
 from support.vendor import msprof_export, ns, torch_npu_ops
 
+# The phases of an MC2 kernel, which come from aicpu.data, and the simulator's mstx texts.
+NO_TASK = re.compile(r"(StartServer|Task[A-Z]\w+|Finalize|train) \d|batch ready")
+_BARE = re.compile("(?<=^Enqueue)@.*")  # torch_npu's reader leaves the op out of an enqueue's name
 BUSY = {"stages": 3, "microbatches": 3, "layers": 2, "run_ahead": 1, "fault_every": 2, "seed": 7}
 
 
 @pytest.mark.parametrize("job", MODES.values(), ids=MODES)
 def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
-    capture, _ = write_rank(replace(job, **BUSY), tmp_path / "run", rank=2)
+    # A wrap that falls on a mix kernel has its own test.
+    job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    capture, _ = write_rank(job, tmp_path / "run", rank=2)
     theirs = msprof_export(copy(next(capture.glob("PROF_*"), capture), tmp_path / "vendor/PROF_1"))
     ours = Results.of(capture, tmp_path / "out")
     # The vendor has only its Python path for the 910A, which rounds times through floats.
@@ -23,13 +29,24 @@ def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
 
     def assert_same(own, expected):
         assert len(own) == len(expected) > 0
-        for (*name, start, length), (*their_name, their_start, their_length) in zip(*map(sorted, (own, expected)), strict=True):
+        for (*name, start, length), (*their_name, their_start, their_length) in zip(
+            *map(sorted, (own, expected)), strict=True
+        ):
             assert (name, length) == (their_name, their_length)
             assert abs(start - their_start) <= tolerance
 
     def tasks(events):
-        known = [e for e in events if "Task Id" in e.get("args", {})]
-        return [(e["args"]["Physic Stream Id"], e["args"]["Task Id"], e["name"], *extent(e)) for e in known]
+        known = [e for e in events if "Task Id" in e.get("args", {}) and not NO_TASK.match(e["name"])]
+        # The 950 logs no stream. For tasks that the AI CPU made, the vendor finds one in aicpu.data.
+        return [
+            (
+                e["args"]["Physic Stream Id"] * (job.chip != "950" or "_SQE" not in e["name"]),
+                e["args"]["Task Id"],
+                e["name"],
+                *extent(e),
+            )
+            for e in known
+        ]
 
     def extent(event):
         return event["start_ns"], event["end_ns"] - event["start_ns"]
@@ -37,11 +54,21 @@ def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
     assert_same(tasks(ours.slices("Ascend Hardware")), tasks(theirs.slices("Ascend Hardware")))
     operators = [e for e in theirs.slices("Communication") if "data_type" in e["args"] and "link type" not in e["args"]]
     assert_same(*([(e["name"], *extent(e)) for e in events] for events in (ours.slices("HCCL"), operators)))
+    if job.mstx:
+        both = ours.slices("Ascend Hardware"), theirs.slices("Ascend Hardware")
+        assert_same(*([(e["name"], *extent(e)) for e in events if NO_TASK.match(e["name"])] for events in both))
     totals = dict.fromkeys(theirs.overlap_ns(), 0)
     for event in ours.slices("Overlap Analysis"):
         if event["name"] in totals:
             totals[event["name"]] += extent(event)[1]
     assert totals == theirs.overlap_ns()
+
+
+def test_msprof_loses_a_mix_kernel_on_which_the_ids_wrap(tmp_path):
+    capture, truth = write_rank(replace(MODES["aicpu-level1-wrap"], **BUSY), tmp_path / "run", rank=2)
+    theirs = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1"))
+    assert [step["compute_ns"] for step in analyze(capture)] == [step.compute_ns for step in truth]
+    assert [e["args"]["Task Id"] for e in theirs.slices("Ascend Hardware") if e["name"] == "MIX_AIC"] == [0]
 
 
 @pytest.mark.parametrize("mode", ["static", "950-static", "910a-static"])
@@ -58,7 +85,9 @@ def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
     theirs = torch_npu_ops(copy(capture, tmp_path / "vendor" / capture.name))
     events = Results.of(capture, tmp_path / "out").slices("Python")
     for kind, category in (("ops", "cpu_op"), ("enqueues", "enqueue"), ("dequeues", "dequeue")):
-        ours = sorted((e["start_ns"], e["end_ns"], e["tid"], e["name"]) for e in events if e["cat"] == category)
+        ours = sorted(
+            (e["start_ns"], e["end_ns"], e["tid"], _BARE.sub("", e["name"])) for e in events if e["cat"] == category
+        )
         assert ours == sorted((r["start_ns"], r["end_ns"], r["tid"], r["name"]) for r in theirs[kind])
     own, op = (next(e for e in each if e["name"] == "aten::matmul") for each in (events, theirs["ops"]))
     for key in ("Input Dims", "Input type", "Call stack", "Sequence number"):

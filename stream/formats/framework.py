@@ -114,10 +114,10 @@ class FrameworkReader:
 
     def _choose_clocks(self, control: Control | None, final: bool) -> list[Clock]:
         is_torch = self.name == "torch_npu"
-        if clocks := self.anchored_clocks(control, is_torch):
-            return clocks
         # CANN's anchor lands as recording begins, and torch_npu's own one at stop.
-        anchor_is_due = control.clock is None if control else is_torch and not self._counter_mhz
-        if not final and (anchor_is_due or not self.settled):
+        anchor_is_due = control.clock is None if control else is_torch and not (self._counter_mhz or self.info)
+        if not final and (anchor_is_due or not (self.settled or control)):
             return self._clocks
-        return [Clock(self._counter_mhz, dated=False) if self._counter_mhz else Clock(timed=False, dated=False)]
+        return self.anchored_clocks(control, is_torch) or [
+            Clock(self._counter_mhz, dated=False) if self._counter_mhz else Clock(timed=False, dated=False)
+        ]

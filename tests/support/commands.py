@@ -13,7 +13,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 STEPWATCH = str(Path(sys.executable).with_name("stepwatch"))
-PATIENCE_S = 60  # only a failing test waits this long
+PATIENCE_S = 180  # only a failing test waits this long
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

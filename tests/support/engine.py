@@ -76,6 +76,8 @@ def progress_of(files, **settings):
 
 def final_files(engine):
     trace, steps, kernels = io.BytesIO(), io.StringIO(), io.StringIO()
-    for _ in chain(write_trace(engine, trace), write_step_trace_time(engine, steps), write_kernel_details(engine, kernels)):
+    for _ in chain(
+        write_trace(engine, trace), write_step_trace_time(engine, steps), write_kernel_details(engine, kernels)
+    ):
         pass
     return trace.getvalue(), steps.getvalue(), kernels.getvalue()

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...clock import Clock
-from ...columns import MILLISECOND, NEVER, NO_TIME, SPAN, Array, columns, convert, pick
+from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
 from ...joins import groups, map_distinct
 from ...store import Store
 from ...table import Table
 from .dictionary import Dictionary
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors
-from .vocabulary import HCCL, LEVELS, NODE
+from .vocabulary import HCCL, LEVELS, MODEL, NODE
 
 # Records of different threads are not quite in time order.
 DISORDER_NS = 10 * MILLISECOND
@@ -120,8 +120,8 @@ class HostRecords:
         self.ai_cpu_groups: dict[int, AiCpuGroup] = {}  # by the stream of their AI CPU kernels
         self.wide_streams: bool | None = None
         self.latest_node: dict[int, int] = {}  # by thread: when its last finished node began
-        self.used_until = NO_TIME  # rows up to here have been resolved
-        self.gave_up_at = NO_TIME  # the last row that was resolved without the node that it waited for
+        self.used_until = NO_TIME  # rows and their nodes up to here have been resolved
+        self.gave_up_at: dict[int, int] = {}  # by thread: the last row that did without the span it waited for
         self.came_late = False
         self._store = store
         self._open_events: dict[tuple[int, ...], int] = {}
@@ -162,7 +162,7 @@ class HostRecords:
 
     def _append(self, table: Table, rows: Array) -> None:
         if len(rows):
-            self.came_late |= int(rows["end"].min()) < self.used_until - self.clock.ticks_in(DISORDER_NS)
+            self.came_late |= int(rows["end"].min()) <= self.used_until
             table.append(rows)
 
     def _plain(self, table: Table) -> Callable[[Array, bool], None]:
@@ -181,7 +181,9 @@ class HostRecords:
         nodes = pick(calls, calls["level"] == NODE)
         for thread, members in groups(nodes["thread"]):
             self.latest_node[thread] = max(self.latest_node.get(thread, 0), int(nodes["start"][members].max()))
-        self.came_late |= int(nodes["start"].min(initial=NEVER)) < self.gave_up_at
+        awaited = pick(calls, (calls["level"] == NODE) | (calls["level"] == MODEL)) if self.gave_up_at else calls[:0]
+        for thread, members in groups(awaited["thread"]):
+            self.came_late |= int(awaited["start"][members].min()) < self.gave_up_at.get(thread, NO_TIME)
         self._append(self.calls, calls)
         self._store.call_count = len(self.calls)
 

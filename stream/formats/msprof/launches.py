@@ -110,8 +110,7 @@ class Launches:
         count = self._resolve(rows, lane, final) if len(rows) else 0
         lane.cursor += count
         if count:
-            self._host.used_until = max(self._host.used_until, int(rows["start"][:count].max()))
-            self.progress = int(self._host.clock.to_ns(np.array(self._host.used_until)))
+            self.progress = max(self.progress, int(self._host.clock.to_ns(rows["start"][:count]).max()))
         if (waiting := min(lane.next_time(), other.next_time())) == NEVER:
             self.horizon = NEVER if final else self.progress
         else:
@@ -138,7 +137,11 @@ class Launches:
         if not len(kept):
             return count
         rows, spans = rows.take(kept), _Spans(spans.calls, *(column[kept] for column in spans[1:]))
-        self._host.gave_up_at = int(rows["start"][spans.waits].max(initial=self._host.gave_up_at))
+        used = np.maximum(rows["start"], column_at(spans.calls, "end", spans.node, NO_TIME))
+        self._host.used_until = int(used.max(initial=self._host.used_until))
+        self._host.gave_up_at.update(
+            zip(*(rows[key][spans.waits].tolist() for key in ("thread", "start")), strict=True)
+        )
         tasks = self._tasks(rows, spans, role[kept], lane.standing)
         tasks["type"] = type_name[kept]
         tasks["name"] = np.where(role[kept] & Role.FFTS, 0, type_name[kept])  # 0: the device's log will name it
@@ -161,7 +164,9 @@ class Launches:
         host, first = self._host, NEVER
         for table, column in ((host.hccl_ops, "algorithm"), (host.contexts, "op"), (host.node_info, "op_type")):
             for notes in table.overlapping(low, high):
-                first = int(notes["start"][~map_distinct(host.dictionary.has_text, bool, notes[column])].min(initial=first))
+                first = int(
+                    notes["start"][~map_distinct(host.dictionary.has_text, bool, notes[column])].min(initial=first)
+                )
         return first
 
     def _type(self, number: int) -> tuple[int, int]:

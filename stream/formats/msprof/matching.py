@@ -32,6 +32,7 @@ SLACK_NS = 50 * MILLISECOND  # the ids of a busy stream wrap in about a second
 DRIFT = 50e-6
 PATIENCE_NS = 10 * SECOND
 OVERLAP_NS = SECOND  # how long a task may go on after a later one of its stream has ended
+NO_STREAM = 0xFFFF  # the 950 logs none
 PULL_ROWS = 8192
 MAX_PENDING = 262_144  # far more than the device's queues hold
 
@@ -173,7 +174,8 @@ class Matcher:
             tasks["flags"][nameless[(on_core == 1) & unmatched[nameless]]] |= TaskFlag.COMPUTE | TaskFlag.UNNAMED
         if unmatched.any():
             keys = runs["key"][unmatched]
-            tasks["stream"][unmatched], tasks["task"][unmatched] = keys >> 48, keys >> 16 & UNSET
+            tasks["stream"][unmatched] = NO_STREAM if self._is_v6 else keys >> 48
+            tasks["task"][unmatched] = keys >> 16 & UNSET
             self.unmatched_until = max(self.unmatched_until, int(runs["start"][unmatched].max()))
 
     def _device_type(self, kind: int) -> tuple[int, bool]:

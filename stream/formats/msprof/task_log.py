@@ -7,12 +7,16 @@ from ...columns import NO_TIME, Array, columns, join, pick
 from ...inbox import Inbox, Piece
 from ...joins import Keyed
 from .records import RecordReader, layout
-from .vocabulary import QUEUE_ENTRIES, SUBTASKS
+from .vocabulary import QUEUE_ENTRIES, QUEUE_ENTRIES_V6, SUBTASKS
 
 MAGIC = 0x6BD3
 WHOLE = 0xFFFF  # the context of a task itself, as against its subtasks
-SUBTASK_TYPE, UNKNOWN_TYPE = 256, 255
-DEVICE_TYPES = QUEUE_ENTRIES | {SUBTASK_TYPE + number: name for number, name in SUBTASKS.items()}
+UNKNOWN_TYPE, SUBTASK_TYPE, V6_TYPE = 255, 256, 512
+DEVICE_TYPES = {
+    first + number: name
+    for first, names in ((0, QUEUE_ENTRIES), (SUBTASK_TYPE, SUBTASKS), (V6_TYPE, QUEUE_ENTRIES_V6))
+    for number, name in names.items()
+}
 
 # `key` is stream, task and context. `hidden` marks a task whose subtasks are shown in its place.
 RUN = columns(i8="start end key", u2="type", u1="is_end hidden")
@@ -68,7 +72,7 @@ class TaskLog:
         if self._dtype is _HWTS:
             edges["key"], edges["type"] = run_key(records["stream"] % 2048, records["task"]), UNKNOWN_TYPE
         elif self._dtype is _STARS_V6:
-            edges["key"] = run_key(0, records["task"])
+            edges["key"], edges["type"] = run_key(0, records["task"]), entry + V6_TYPE
         else:
             is_subtask = records["head"] & 63 >= _SUBTASK_START
             plain = (entry == _PLACE_HOLDER) | (entry == _EVENT_RECORD)

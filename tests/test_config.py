@@ -1,0 +1,50 @@
+import pytest
+
+from stepwatch.daemon.config import ConfigError, Watch, load
+from support.commands import stepwatch
+
+CLEAN = 'quiet_seconds = 30\nwatch = ["a", {path = "/b", run = "llama"}]\noutput = "out"\n'
+
+
+def loaded(tmp_path, text):
+    (tmp_path / "c.toml").write_bytes(text.encode() if isinstance(text, str) else text)
+    return load(tmp_path / "c.toml")
+
+
+def test_paths_count_from_the_file(tmp_path):
+    config = loaded(tmp_path, CLEAN)
+    assert config.watches == [Watch(str(tmp_path / "a")), Watch("/b", "llama")]
+    assert (config.output_folder, config.quiet_seconds) == (tmp_path / "out", 30)
+
+
+@pytest.mark.parametrize(
+    "text", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n\r\n"), CLEAN.replace("quiet_seconds", "Quiet-Seconds")]
+)
+def test_a_file_as_editors_save_it_is_the_same(tmp_path, text):
+    assert loaded(tmp_path, text) == loaded(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('quiet_seconds = "soon"', "quiet_seconds: Expected `float`, got `str`"),
+        ("quiet_seconds = nan", "quiet_seconds: "),
+        ("quiet_second = 3", "unknown key quiet_second; did you mean quiet_seconds?"),
+        ('[[watch]]\npath = "a"\noutput = "b"', r"watch\[0\]: unknown key output"),
+        ('listen = "19817"', "listen must be HOST:PORT"),
+        ("state = 1\nSTATE = 2", "state is set twice"),
+        ("output = ", "line 1|end of document"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("a = " + "[" * 10_000, "nested too deeply"),
+        ("#" * 2_000_000, "larger than 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_errors_name_the_file_and_the_key(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=f"c.toml: .*({message})"):
+        loaded(tmp_path, text)
+
+
+def test_a_bad_config_is_a_wrong_call(tmp_path):
+    (tmp_path / "c.toml").write_text("window_steps = 0")
+    assert "window_steps" in stepwatch("run", tmp_path, "--config", tmp_path / "c.toml", status=2).stderr
