@@ -43,7 +43,7 @@ class Analysis:
         with closing(self.reading) as reading:
             total = survey(reading.source).bytes
             try:
-                for _ in reading.read(live=False):
+                for _ in reading.read_once():
                     self._on_progress("reading", reading.bytes_read, total)
             except Rewritten as error:
                 raise OSError(0, "it was rewritten while being read", str(error)) from None
@@ -51,7 +51,7 @@ class Analysis:
                 if isinstance(found, Finished):
                     yield found.step
                 else:
-                    self._on_progress("linking", *reading.engine.progress)
+                    self._on_progress("finding steps", *reading.engine.progress)
             self.manifest = reading.manifest()
             if self._output is not None and self.manifest.has_content:
                 self.folder = self._write(self.manifest, Path(self._output).resolve())

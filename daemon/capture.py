@@ -160,7 +160,7 @@ class Capture:
             # A reading that has every byte before it decides anything cannot be overtaken.
             reading.close()
             reading, self.state = self._open(), State.FINALIZING
-            yield from self._count(reading, reading.read(live=False))
+            yield from self._count(reading, reading.read_once())
             yield from self._count(reading, reading.engine.finish())
         manifest = reading.manifest()
         for note in set(manifest.notes) - self._ledger.logged:

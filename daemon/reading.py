@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from ..exporters.manifest import Manifest, SourceFile, counts
 from ..stream.engine import Engine, Progress, Settings
@@ -18,6 +19,9 @@ from .disk import SpoolFiles, require_room
 from .naming import has_successor, named
 from .tail import CHUNK_BYTES, Tail
 from .text import text_of
+
+# Once glibc has freed a block this large, it keeps freed memory instead of faulting it in anew for each batch.
+np.empty(16 << 20, np.uint8)
 
 
 class Reading:
@@ -65,7 +69,11 @@ class Reading:
     def has_ended(self) -> bool:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
 
-    def read(self, live: bool, sweep: bool = False) -> Progress:
+    def read_once(self) -> Progress:
+        """Feeds the whole capture. Only `engine.finish` may follow."""
+        return self.read(live=False, once=True)
+
+    def read(self, live: bool, sweep: bool = False, once: bool = False) -> Progress:
         """Feeds all that is new. With `live`, time passes for whatever waits for other files."""
         now, undecoded = time.monotonic(), 0
         for name, offset, data in self.tail.read(sweep):
@@ -73,9 +81,11 @@ class Reading:
             if file.is_document and not offset:
                 self.engine.forget(name)
             self.engine.feed(name, data)
+            if once and file.is_device_data and self.engine.prof:
+                self.engine.prof.host_is_whole = True  # so the device's bytes need not wait in the spool
             self.bytes_read += len(data)
             undecoded += len(data)
-            if undecoded >= CHUNK_BYTES and not file.is_control:
+            if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
                 undecoded = 0
                 require_room(self._spool.folder)
                 yield from self.engine.poll()

@@ -15,7 +15,7 @@ from ..stream.formats import framework
 from ..stream.formats.msprof import reader as msprof
 from .discovery import Source, listing, sides
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
 SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
 RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
@@ -66,6 +66,10 @@ class File:
     @property
     def is_control(self) -> bool:
         return self.order[0] <= _DOCUMENT
+
+    @property
+    def is_device_data(self) -> bool:
+        return self.order[0] == _DEVICE
 
     def close(self) -> None:
         if self.descriptor is not None:

@@ -70,9 +70,9 @@ class Engine:
 
     @property
     def progress(self) -> tuple[int, int]:
-        """How much of the work of `finish` is done, and how much there is."""
-        resolved, launches = self.prof.progress if self.prof else (0, 0)
-        return resolved + sum(len(timeline.tasks) for timeline in self.store.devices.values()), 2 * launches
+        """How many marks have become steps, and how many there are."""
+        marks = len(self.store.marks) * max(1, len(self.store.devices))
+        return sum(len(steps.table) for steps in self.steps.values()), marks
 
     @property
     def call_extent(self) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .columns import Array
 from .delayed import DUE_SECONDS, SIBLING_SECONDS, Delayed
 from .problems import Damage, Problems
-from .spool import Spool
+from .spool import Locker, Spool, Ticket
 
 PIECE_BYTES = 1 << 20
 
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class _Slice:
-    waiting: deque[tuple[int, int]] = field(default_factory=deque)  # places in the spool
+    waiting: deque[Ticket] = field(default_factory=deque)
     received: int = 0
     taken: int = 0
     final_size: int | None = None
@@ -36,8 +36,7 @@ class Inbox:
         self.taken = 0
         self.came_late = False  # bytes arrived for a slice that had been given up
         self._sliced = sliced
-        self._file = spool()
-        self._spooled = 0
+        self._locker = Locker(spool)
         self._slices: dict[int, _Slice] = {}
         self._current = 0
         self._after_gap = False
@@ -53,13 +52,8 @@ class Inbox:
         if number < self._current:
             self.came_late = True
             return
-        if self.drained:
-            self._file.truncate(0)
-            self._spooled = 0
         entry = self._slice(number)
-        self._file.seek(self._spooled)
-        entry.waiting.append((self._spooled, self._file.write(data)))
-        self._spooled += len(data)
+        entry.waiting.append(self._locker.put(data))
         entry.received += len(data)
         self.received += len(data)
 
@@ -105,15 +99,15 @@ class Inbox:
         return True
 
     def _read(self, entry: _Slice) -> Piece:
-        parts: list[bytes] = []
+        parts: list[bytes | memoryview] = []
         room = PIECE_BYTES
         while entry.waiting and room:
-            place, size = entry.waiting.popleft()
-            if size > room:
-                entry.waiting.appendleft((place + room, size - room))
-            self._file.seek(place)
-            parts.append(self._file.read(min(size, room)))
-            room -= len(parts[-1])
+            part = entry.waiting.popleft()
+            if len(part) > room:
+                entry.waiting.appendleft(part[room:])
+                part = part[:room]
+            room -= len(part)
+            parts.append(self._locker.take(part))
         piece = Piece(self._file_name(), entry.taken, b"".join(parts), self._after_gap)
         self._after_gap = False
         entry.taken += len(piece.data)

@@ -1,7 +1,7 @@
 """Vectorised joins. Each gives, for every query, the index of its row or -1."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,15 +20,27 @@ def groups(keys: Array) -> Iterator[tuple[int, Array]]:
         yield int(keys[members[0]]), members
 
 
+def distinct_values(values: Array) -> tuple[Array, Array]:
+    """As np.unique with its inverse, but quicker where there are few: a plain sort is much quicker than argsort."""
+    if not (values != values[:1]).any():
+        return values[:1], np.zeros(len(values), np.intp)
+    ordered = np.sort(values)
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return distinct, distinct.searchsorted(values)
+
+
 def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Array:
     """`function` of each row of the key columns, called once for each distinct row."""
-    if len(keys) == 1:
-        distinct, inverse = np.unique(keys[0], return_inverse=True)
-        return np.array([function(key) for key in distinct.tolist()], dtype)[inverse]
-    order = np.lexsort(keys)
+    varying = [key for key in keys if (key != key[:1]).any()] or [keys[0]]
+    if len(varying) == 1:
+        distinct, inverse = distinct_values(varying[0])
+        columns = (distinct.tolist() if key is varying[0] else key[:1].tolist() * len(distinct) for key in keys)
+        values: Array = np.array(list(map(function, *columns)), dtype)
+        return cast(Array, values.take(inverse, axis=0))
+    order = np.lexsort(varying)
     is_new = np.zeros(len(order), bool)
     is_new[:1] = True
-    for key in keys:
+    for key in varying:
         ordered = key[order]
         is_new[1:] |= ordered[1:] != ordered[:-1]
     inverse = np.empty(len(order), np.intp)
@@ -40,7 +52,7 @@ class Keyed:
     """Rows with a key and a time, ready for lookups of the nearest row with the same key."""
 
     def __init__(self, keys: Array, times: Array) -> None:
-        order = np.lexsort((times, keys))
+        order = np.argsort(keys, kind="stable") if (times[1:] >= times[:-1]).all() else np.lexsort((times, keys))
         self._keys, self._times = keys[order], np.append(times[order], 0)
         self._order = np.append(order, -1)
 
@@ -93,12 +105,23 @@ def outermost(spans: Array, threads: Array, times: Array) -> Array:
     return found
 
 
+def by_start(starts: Array, ends: Array) -> Array:
+    """The order in which a parent precedes its children."""
+    order = np.argsort(starts, kind="stable")
+    ordered = starts[order]
+    return np.lexsort((-ends, starts)) if (ordered[1:] == ordered[:-1]).any() else order
+
+
 def _by_thread(spans: Array, threads: Array) -> Iterator[tuple[Array, Array]]:
     members = dict(groups(spans["thread"]))
     for thread, queries in groups(threads) if members else ():
-        if (own := members.get(thread)) is not None:
+        if (own := members.get(thread)) is None:
+            continue
+        starts = spans["start"][own]
+        if not (starts[1:] > starts[:-1]).all():
             # Of two equal spans, the one written first is the child.
-            yield queries, own[np.lexsort((-own, -spans["end"][own], spans["start"][own]))]
+            own = own[::-1][by_start(starts[::-1], spans["end"][own[::-1]])]
+        yield queries, own
 
 
 def _parents(ends: Array) -> Array:

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from .columns import Array
+from .joins import distinct_values
 from .spool import Spool
 
 ALIGNMENT = 8  # ids count in these units, so 32 bits reach 32 GB
@@ -55,7 +56,7 @@ class Strings:
 
     def texts(self, identities: Array) -> Array:
         """An object array with the text of each id."""
-        distinct, inverse = np.unique(identities, return_inverse=True)
+        distinct, inverse = distinct_values(identities)
         return np.array([self[identity] for identity in distinct.tolist()], object)[inverse]
 
     def _remember(self, identity: int, text: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .columns import NEVER, NO_TIME, Array, join, pick
+from .joins import by_start
 from .spool import Spool
 
 BLOCK_ROWS = 8192
@@ -47,10 +48,10 @@ class Table:
 
     def _cover(self, rows: Array) -> None:
         for index, (low, high) in self._columns.items():
-            known = pick(rows[low], rows[low] != NO_TIME)
-            if len(known):
-                covered = self._ranges[index][-1]
-                covered[:] = min(covered[0], known.min()), max(covered[1], known.max(), rows[high].max())
+            values, covered = rows[low], self._ranges[index][-1]
+            if (least := values.min()) == NO_TIME:
+                least = values[values != NO_TIME].min(initial=NEVER)
+            covered[:] = min(covered[0], least), max(covered[1], rows[high].max())
 
     def read(self, first: int, stop: int) -> Array:
         count = max(0, min(stop, self._rows) - first)
@@ -82,13 +83,8 @@ class Table:
         points = np.append(np.sort(points), NEVER)
         first, last = self._columns[index]
         ranges = self._ranges[index]
-
-        def holds(low: Array, high: Array) -> Array:
-            found: Array = points[np.searchsorted(points[:-1], low)] <= high
-            return found
-
-        blocks = self._read_blocks(holds(ranges[:, 0], ranges[:, 1]))
-        return join((pick(rows, holds(rows[first], rows[last])) for rows in blocks), self.dtype)
+        blocks = self._read_blocks(_holding(ranges[:, 0], ranges[:, 1], points))
+        return join((pick(rows, _holding(rows[first], rows[last], points)) for rows in blocks), self.dtype)
 
     def cuts(self) -> list[int]:
         """Times that part the rows into slices of a size that is fit to hold in memory."""
@@ -98,7 +94,7 @@ class Table:
         """The rows that start from `low` and before `high`: by start, longer ones first, as parents are."""
         blocks = self._read_blocks(self._touching(low, high, "time"))
         rows = join((pick(block, (block["start"] >= low) & (block["start"] < high)) for block in blocks), self.dtype)
-        return rows.take(np.lexsort((-rows["end"], rows["start"])))
+        return rows.take(by_start(rows["start"], rows["end"]))
 
     def in_order(self) -> Iterator[Array]:
         for low, high in slices(NO_TIME + 1, NEVER, self):
@@ -112,6 +108,14 @@ class Table:
     def _read_blocks(self, wanted: Array) -> Iterator[Array]:
         for block in np.flatnonzero(wanted).tolist():
             yield self.read(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS)
+
+
+def _holding(low: Array, high: Array, points: Array) -> Array:
+    """`points` are sorted, and end with NEVER. A search among just the near ones is much quicker."""
+    first, last = points.searchsorted((low.min(initial=NEVER), low.max(initial=NO_TIME)))
+    near = points[first : max(first, last) + 1]
+    holds: Array = near[near[:-1].searchsorted(low)] <= high
+    return holds
 
 
 def slices(low: int, high: int, *tables: Table) -> Iterator[tuple[int, int]]:

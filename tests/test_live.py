@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import signal
 import subprocess
 from itertools import pairwise
 
@@ -21,14 +22,16 @@ def test_steps_rise_while_real_mindspore_trains(captures, tmp_path):
     # One window that never ends: only op_range's bursts can show a step.
     options = "--op-range --handler raw --wait 0 --warmup 0 --active 1000000 --repeat 1 --steps 100000 --sleep 0"
     with Daemon(tmp_path, config="quiet_seconds = 600") as daemon:
-        trainer = subprocess.Popen([python, script, daemon.root / "lenet", *options.split()], cwd=tmp_path)
+        trainer = subprocess.Popen(
+            [python, script, daemon.root / "lenet", *options.split()], cwd=tmp_path, start_new_session=True
+        )
         try:
             # A burst holds about 200 steps, so this takes two.
             for steps in (1, 300):
                 daemon.wait_for("steps_total", steps)
             assert trainer.poll() is None
         finally:
-            trainer.kill()
+            os.killpg(trainer.pid, signal.SIGKILL)  # the script trains in a child process
             trainer.wait()
         steps = stepwatch("analyze", "--json", daemon.root, status=1).stdout.count("\n")
         until(lambda: daemon.total("steps_total", run="lenet") == steps)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from ...stream.columns import NEVER, NO_TIME, OP, Array, OpKind, column_at, join
-from ...stream.joins import map_distinct
+from ...stream.joins import by_start, distinct_values, map_distinct
 from ...stream.links import senders_of
 from ...stream.store import Store
 from ...stream.table import slices
@@ -20,7 +20,7 @@ _CATEGORIES = {OpKind.FRAME: "python_function", OpKind.ENQUEUE: "enqueue", OpKin
 def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None:
     if not details.any():
         return None
-    distinct, inverse = np.unique(details, return_inverse=True)
+    distinct, inverse = distinct_values(details)
     args = [msgspec.Raw(store.strings[detail]) if detail else None for detail in distinct.tolist()]
     return list(map(args.__getitem__, inverse.tolist()))
 
@@ -32,7 +32,7 @@ def framework_layer(store: Store, process: Process, is_torch: bool, shift: int) 
         ops = store.ops.starting(low, high)
         if len(store.queue_ops):
             ops = join((ops, store.queue_ops.starting(low, high)), OP)
-            ops = ops.take(np.lexsort((-ops["end"], ops["start"])))
+            ops = ops.take(by_start(ops["start"], ops["end"]))
         start, names = ops["start"] + shift, store.strings.texts(ops["name"])
         args = _torch_args(store, ops) if is_torch else stored_args(store, ops["detail"])
         cats = categories[ops["kind"]].tolist()

@@ -114,7 +114,8 @@ class Daemon:
             status = self.process.wait(PATIENCE_S)
         finally:
             self.process.kill()
-            print(self.log)
+            if failure:
+                print(self.log)
         assert failure or (status == 0 and "Traceback" not in self.log)
 
     @property

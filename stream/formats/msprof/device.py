@@ -29,21 +29,20 @@ class Device:
         self.log: TaskLog | None = None
         self.timeline = store.device(number)
         self._host, self._store = host, store
-        self._rows = host.launches.of(number).tasks
-        self._matcher = Matcher(host.launches.of(number), store.strings, host.records.is_v6)
+        self._queue = host.launches.of(number)
+        self._matcher = Matcher(self._queue, store.strings, host.records.is_v6)
         self._collectives = Collectives(host.operators, store.strings)
         self._fused = FusedOperators(host.records, host.operators, store.strings, number)
         self._undecided = np.zeros(0, RUN)
         self._long_received = Delayed(DUE_SECONDS)
         self._long_launched = Delayed(DUE_SECONDS)
-        self._assumed_hostless = 0, NO_TIME  # how many host rows there were then, and up to when
+        self._assumed_hostless_until = NO_TIME
         self._assumed_lost_until = NO_TIME
-        self._log_came_late = False
+        self._came_late = False
 
     @property
     def came_late(self) -> bool:
-        count, until = self._assumed_hostless
-        return self._log_came_late or bool((self._rows.read(count, count + 1)["start"] < until - SLACK_NS).any())
+        return self._came_late or self._queue.earliest_added < self._assumed_hostless_until - SLACK_NS
 
     def start_log(self, inbox: Inbox, clock: Clock, start_ns: int) -> None:
         self.log = TaskLog(inbox, clock, self._host.records.is_v6)
@@ -51,7 +50,7 @@ class Device:
 
     def caught_up(self, now: float) -> None:
         self._long_received.observe(now, self.log.inbox.received if self.log else 0)
-        self._long_launched.observe(now, len(self._rows))
+        self._long_launched.observe(now, self._queue.added)
 
     def advance(self, final: bool) -> bool:
         """Does one batch of work, if there is any."""
@@ -66,26 +65,28 @@ class Device:
         self._matcher.pull(NO_TIME)
         self._matcher.give_up(TaskFlag.UNFINISHED)
         self._publish(final=True)
-        return not self._matcher.exhausted
+        return self._queue.backlog > 0
 
     def _read(self, final: bool) -> bool:
         if self.log is None or len(self._undecided) or (piece := self.log.inbox.take(final)) is None:
             return False
         self._undecided, count = self.log.read(piece, bool(self._host.records.wide_streams))
         self._store.records[self.log.inbox.format] += count
-        self._log_came_late |= bool((self._undecided["start"] < self._assumed_lost_until).any())
+        self._came_late |= bool((self._undecided["start"] < self._assumed_lost_until).any())
         return True
 
     def _match(self, final: bool) -> bool:
         if self.log is None or not len(self._undecided):
             return False
-        launches = self._host.launches
+        launches, latest = self._host.launches, int(self._undecided["start"].max())
+        launches.advance_to(latest + self._matcher.slack_at(latest))
         # A host that waits for its device reports nothing, so only time shows that a task has no host record.
         overdue = 0 < launches.resolved == launches.total and self.log.inbox.taken <= self._long_received.value
         horizon = NEVER if overdue else launches.horizon
         tasks, replay_numbers, count = self._matcher.match(self._undecided, self.log.running, horizon)
         if overdue and not final:
-            self._assumed_hostless = len(self._rows), self._matcher.unmatched_until
+            self._came_late = self.came_late
+            self._assumed_hostless_until, self._queue.earliest_added = self._matcher.unmatched_until, NEVER
         self._undecided = self._undecided[count:]
         unfinished = join((self._undecided, self.log.running), RUN)
         self.timeline.add_collectives(self._fused.take(tasks, replay_numbers, unfinished["start"].min(initial=NEVER)))
@@ -95,8 +96,8 @@ class Device:
 
     def _shed(self) -> bool:
         """The device's log is due, but it is not awaited for ever."""
-        recent = len(self._rows) - self._long_launched.value
-        if self._matcher.backlog - recent <= MAX_PENDING or (self.log and not self.log.inbox.drained):
+        recent = self._queue.added - self._long_launched.value
+        if self._queue.backlog - recent <= MAX_PENDING or (self.log and not self.log.inbox.drained):
             return False
         self._assumed_lost_until = int(self._matcher.pending["start"].max(initial=self._assumed_lost_until))
         self._matcher.give_up(0)

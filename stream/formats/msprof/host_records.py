@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...clock import Clock
-from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
-from ...joins import groups, map_distinct
+from ...columns import MILLISECOND, NEVER, NO_TIME, SPAN, Array, columns, convert, join, pick
+from ...joins import by_start, groups, map_distinct
 from ...store import Store
-from ...table import Table
+from ...table import Table, slices
 from .dictionary import Dictionary
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors
@@ -107,7 +107,8 @@ class HostRecords:
         self.clock, self.dictionary, self.is_v6 = clock, dictionary, is_v6
         self.tensors = Tensors(store.strings)
         spool = store.spool
-        self.calls = Table(spool, CALL)
+        self.frames = Table(spool, CALL)  # the spans that say what a task is: model, node and HCCL
+        self.calls = Table(spool, CALL)  # all others
         self.tracks = Table(spool, TRACK)
         self.standing_tracks = Table(spool, TRACK)  # a static graph's, reported once for all its runs
         self.node_info = Table(spool, NODE_INFO)
@@ -146,8 +147,16 @@ class HostRecords:
         if len(records):
             kind.add(records, unaging)
 
+    def call_extent(self) -> tuple[int, int]:
+        lows, highs = zip(self.calls.extent(), self.frames.extent(), strict=True)
+        return min(lows), max(highs)
+
     def named_calls(self) -> Iterator[Array]:
-        for calls in self.calls.in_order():
+        for low, high in slices(NO_TIME + 1, NEVER, self.calls, self.frames):
+            calls = join((self.calls.starting(low, high), self.frames.starting(low, high)), CALL)
+            calls = calls.take(by_start(calls["start"], calls["end"]))
+            if not len(calls):
+                continue
             spans = convert(calls, SPAN)
             spans["start"], spans["end"] = self.clock.to_ns(calls["start"]), self.clock.to_ns(calls["end"])
             labels = map_distinct(self._label_call, np.uint32, calls["level"], calls["type"], calls["item"])
@@ -177,15 +186,18 @@ class HostRecords:
                 calls["start"][index], calls["end"][index] = start, records["time"][index]
             elif len(self._open_events) < MAX_OPEN_EVENTS:
                 self._open_events[key] = int(records["time"][index])
-        calls = pick(calls, (calls["end"] >= calls["start"]) & self.clock.plausible(calls["end"]))
+        sound = (calls["end"] >= calls["start"]) & self.clock.plausible(calls["end"])
+        is_frame = (calls["level"] == NODE) | (calls["level"] == HCCL) | (calls["level"] == MODEL)
+        self._append(self.calls, pick(calls, sound & ~is_frame))
+        calls = pick(calls, sound & is_frame)
         nodes = pick(calls, calls["level"] == NODE)
         for thread, members in groups(nodes["thread"]):
             self.latest_node[thread] = max(self.latest_node.get(thread, 0), int(nodes["start"][members].max()))
-        awaited = pick(calls, (calls["level"] == NODE) | (calls["level"] == MODEL)) if self.gave_up_at else calls[:0]
+        awaited = pick(calls, calls["level"] != HCCL) if self.gave_up_at else calls[:0]
         for thread, members in groups(awaited["thread"]):
             self.came_late |= int(awaited["start"][members].min()) < self.gave_up_at.get(thread, NO_TIME)
-        self._append(self.calls, calls)
-        self._store.call_count = len(self.calls)
+        self._append(self.frames, calls)
+        self._store.call_count = len(self.calls) + len(self.frames)
 
     def _add_tracks(self, records: Array, unaging: bool) -> None:
         records = pick(records, records["device"] >> 12 == 0)  # the others ran on a DPU

@@ -13,12 +13,12 @@ from ...columns import (
     NEVER,
     NO_TIME,
     SECOND,
-    TASK,
     UNSET,
     Array,
     TaskFlag,
     column_at,
     convert,
+    join,
     leading,
     pick,
 )
@@ -28,23 +28,14 @@ from ...store import Store
 from ...table import Table
 from .host_records import DISORDER_NS, HostRecords, task_key
 from .kernel_names import KernelNames, Notes, Role, role_of
+from .launch_queue import LAUNCHED, LaunchQueue
 from .operators import Operators
 from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_STEP_INFO, RUNTIME
 
-BATCH_ROWS = 16_384
+BATCH_ROWS = 8192
 LOOKAHEAD_NS = 150 * MILLISECOND  # well inside SIBLING_SECONDS
 NODE_PATIENCE_NS = 5 * SECOND  # a launch blocks for as long as the device's queue is full
 DICTIONARY_SECONDS = 2.0
-
-# `start` and `end` are the time of the row, and `serial` is its communication operator's, or -1.
-LAUNCHED = np.dtype(
-    [*((name, TASK[name]) for name in TASK.names or ()), ("role", "<u2"), ("serial", "<i8")], align=True
-)
-
-
-class DeviceLaunches(NamedTuple):
-    tasks: Table
-    contexts: Table  # the subtasks of those with Role.CONTEXTS
 
 
 class _Lane:
@@ -73,9 +64,10 @@ class _Spans(NamedTuple):
 
 class Launches:
     def __init__(self, host: HostRecords, store: Store, operators: Operators) -> None:
-        self.devices: dict[int, DeviceLaunches] = {}
+        self.devices: dict[int, LaunchQueue] = {}
         self.horizon = NO_TIME  # every launch before this has been resolved
         self.progress = NO_TIME
+        self.is_whole = False
         self._host, self._store, self._operators = host, store, operators
         self._names = KernelNames(host, store.strings)
         self._lanes = _Lane(host.standing_tracks, standing=True), _Lane(host.tracks, standing=False)
@@ -89,18 +81,21 @@ class Launches:
     def total(self) -> int:
         return sum(len(lane.table) for lane in self._lanes)
 
-    def of(self, device: int) -> DeviceLaunches:
+    def of(self, device: int) -> LaunchQueue:
         if device not in self.devices:
-            self.devices[device] = DeviceLaunches(
-                Table(self._store.spool, LAUNCHED), Table(self._store.spool, LAUNCHED)
-            )
+            self.devices[device] = LaunchQueue(self._store.spool)
         return self.devices[device]
 
     def caught_up(self, now: float) -> None:
-        self._settled_calls.observe(now, self._host.calls.extent()[1])
+        self._settled_calls.observe(now, self._host.call_extent()[1])
         for lane in self._lanes:
             lane.settled.observe(now, len(lane.table))
             lane.named.observe(now, len(lane.table))
+
+    def advance_to(self, time: int) -> None:
+        """Once the host's files are whole, rows are resolved only as the device needs them, and so never pile up."""
+        while self.is_whole and self.horizon <= time and self.advance(final=True):
+            pass
 
     def advance(self, final: bool) -> bool:
         """Resolves one batch, if there is one that is ready."""
@@ -120,19 +115,20 @@ class Launches:
     def _resolve(self, rows: Array, lane: _Lane, final: bool) -> int:
         dictionary = self._host.dictionary
         may_wait_for_names = np.arange(len(rows)) >= (len(rows) if final else lane.named.value - lane.cursor)
-        typed = map_distinct(lambda kind: dictionary.has_type(RUNTIME, kind), bool, rows["type"])
-        rows = rows[: leading(typed | ~may_wait_for_names)]
+        if not final:
+            typed = map_distinct(lambda kind: dictionary.has_type(RUNTIME, kind), bool, rows["type"])
+            rows = rows[: leading(typed | ~may_wait_for_names)]
         if not len(rows):
             return 0
         type_name, role = map_distinct(self._type, np.uint32, rows["type"]).T
         spans = self._spans(rows, role, lane.standing)
         descriptions = self._describe(rows, role, spans)
-        items = column_at(spans.calls, "item", np.where(spans.hccl >= 0, spans.node, -1), 0)
-        named = self._names.are_named(descriptions) & map_distinct(dictionary.has_text, bool, items)
-        if may_wait_for_names.any():
-            node_end = column_at(spans.calls, "end", spans.node, NO_TIME)
-            named &= node_end < self._first_unnamed_note(int(rows["start"].min()), int(node_end.max()))
-        count = len(rows) if final else leading(self._settled(rows, spans) & (named | ~may_wait_for_names[: len(rows)]))
+        count = len(rows)
+        if not final:
+            waits = may_wait_for_names[:count]
+            count = leading(
+                self._settled(rows, spans) & (~waits | (waits.any() and self._named(rows, spans, descriptions)))
+            )
         kept = np.flatnonzero(role[:count] & Role.NO_TASK == 0)
         if not len(kept):
             return count
@@ -155,9 +151,16 @@ class Launches:
                 spans.calls, spans.node[members], tasks.take(members), rows["device"][members]
             )
         for device, own in groups(rows["device"]):
-            self.of(device).tasks.append(tasks if len(own) == len(tasks) else tasks.take(own))
+            self.of(device).append(tasks if len(own) == len(tasks) else tasks.take(own))
             self.of(device).contexts.append(pick(subtasks, rows["device"][parents] == device))
         return count
+
+    def _named(self, rows: Array, spans: _Spans, descriptions: Array) -> Array:
+        items = column_at(spans.calls, "item", np.where(spans.hccl >= 0, spans.node, -1), 0)
+        node_end = column_at(spans.calls, "end", spans.node, NO_TIME)
+        named: Array = self._names.are_named(descriptions) & map_distinct(self._host.dictionary.has_text, bool, items)
+        named &= node_end < self._first_unnamed_note(int(rows["start"].min()), int(node_end.max()))
+        return named
 
     def _first_unnamed_note(self, low: int, high: int) -> int:
         """When something is first said about a collective or a subgraph in words that the dictionary still lacks."""
@@ -174,16 +177,23 @@ class Launches:
         return self._store.strings.intern(name), role_of(name)
 
     def _spans(self, rows: Array, role: Array, standing: bool) -> _Spans:
-        calls = self._host.calls.containing(rows["start"])
+        calls = self._host.frames.containing(rows["start"])
         reach = rows["start"] + self._host.clock.ticks_in(LOOKAHEAD_NS)
 
         def around(level: int) -> tuple[Array, Array]:
-            own = np.flatnonzero(calls["level"] == level)
+            if not len(own := np.flatnonzero(calls["level"] == level)):
+                return np.full(len(rows), -1), np.full(len(rows), -1)
             found = np.append(own, -1)[innermost(calls.take(own), rows["thread"], rows["start"], open_start=True)]
             return found, np.where(column_at(calls, "end", found, NEVER) <= reach, found, -1)
 
         (node, near_node), (hccl, near_hccl), (model, near_model) = around(NODE), around(HCCL), around(MODEL)
-        _, call = around(ACL)
+        # Only a task outside any node needs its ACL call.
+        call, bare = np.full(len(rows), -1), np.flatnonzero(near_node < 0)
+        if len(bare):
+            acl = self._host.calls.containing(rows["start"][bare])
+            acl = pick(acl, acl["level"] == ACL)
+            found = innermost(acl, rows["thread"][bare], rows["start"][bare], open_start=True)
+            call[bare], calls = np.where(found >= 0, found + len(calls), -1), join((calls, acl), calls.dtype)
         is_work = (role & (Role.KERNEL | Role.FFTS) != 0) | (near_hccl >= 0)
         patient = is_work | (call < 0) & (near_model < 0) & (role & Role.OUTSIDE_CALLS == 0) & (not standing)
         node = np.where(patient, node, near_node)
@@ -198,7 +208,7 @@ class Launches:
         # What is said about a node lands when the node does.
         described = node_end <= np.maximum(time + clock.ticks_in(LOOKAHEAD_NS), self._settled_calls.value)
         moved_on = map_distinct(lambda thread: self._host.latest_node.get(thread, 0), np.int64, rows["thread"]) > time
-        overdue = time + clock.ticks_in(NODE_PATIENCE_NS) < self._host.calls.extent()[1]
+        overdue = time + clock.ticks_in(NODE_PATIENCE_NS) < self._host.call_extent()[1]
         settled: Array = described & (~spans.waits | moved_on & (spans.node < 0) | overdue)
         return settled
 

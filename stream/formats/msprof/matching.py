@@ -24,7 +24,7 @@ from ...joins import Keyed, before_first_repeat, groups, map_distinct
 from ...strings import Strings
 from .host_records import DISORDER_NS
 from .kernel_names import Role
-from .launches import LAUNCHED, DeviceLaunches
+from .launch_queue import LAUNCHED, LaunchQueue
 from .task_log import DEVICE_TYPES, WHOLE, run_key
 from .vocabulary import AI_CORE_WORK
 
@@ -33,7 +33,7 @@ DRIFT = 50e-6
 PATIENCE_NS = 10 * SECOND
 OVERLAP_NS = SECOND  # how long a task may go on after a later one of its stream has ended
 NO_STREAM = 0xFFFF  # the 950 logs none
-PULL_ROWS = 8192
+PULL_ROWS = 4096
 MAX_PENDING = 262_144  # far more than the device's queues hold
 
 
@@ -43,14 +43,13 @@ def has_role(rows: Array, role: int) -> Array:
 
 
 class Matcher:
-    def __init__(self, launches: DeviceLaunches, strings: Strings, is_v6: bool) -> None:
+    def __init__(self, launches: LaunchQueue, strings: Strings, is_v6: bool) -> None:
         self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
         self.standing = np.zeros(0, LAUNCHED)
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
         self.unmatched_until = NO_TIME
         self.start_ns = 0  # when recording began
         self._launches, self._strings, self._is_v6 = launches, strings, is_v6
-        self._cursor = 0
         self._standing_keys = Keyed(self.replays, self.replays)
         self._lead: int | None = None  # the most that a run seemed to precede its row
         self._lag = 0  # the least that one lately followed it
@@ -59,18 +58,9 @@ class Matcher:
         self._replaying = False
         self._lost: list[Array] = []
 
-    @property
-    def exhausted(self) -> bool:
-        return not self.backlog
-
-    @property
-    def backlog(self) -> int:
-        return len(self._launches.tasks) - self._cursor
-
     def next_launch(self) -> int:
         """No row that is still in the spool was launched before this."""
-        ahead = self._launches.tasks.read(self._cursor, self._cursor + 1024)
-        return int(ahead["start"].min()) - DISORDER_NS if len(ahead) else NEVER
+        return self._launches.next_start - DISORDER_NS if self._launches.backlog else NEVER
 
     def earliest_awaited(self) -> int:
         awaited = has_role(self.pending, Role.AWAITED) | flagged(self.pending, TaskFlag.COLLECTIVE)
@@ -83,9 +73,8 @@ class Matcher:
         return pick(lost, matters & ~has_role(lost, Role.SEEN))
 
     def pull(self, until: int) -> None:
-        while not self.exhausted and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
-            rows = self._launches.tasks.read(self._cursor, self._cursor + PULL_ROWS)
-            self._cursor += len(rows)
+        while self._launches.backlog and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
+            rows = self._launches.pop()
             stands = has_role(rows, Role.STANDING)
             self.pending = join((self.pending, pick(rows, ~stands)), LAUNCHED)
             if len(self.pending) > MAX_PENDING:
@@ -103,7 +92,7 @@ class Matcher:
 
     def match(self, runs: Array, running: Array, host_horizon: int) -> tuple[Array, Array, int]:
         """The tasks of as many runs as can be decided, each one's replay number, and how many runs those were."""
-        slack = self._slack(int(runs["start"].max()))
+        slack = self.slack_at(int(runs["start"].max()))
         self.pull(int(runs["start"].max()) + slack)
         is_whole = runs["key"] & WHOLE == WHOLE
         own, replayed = self._find(runs, slack)
@@ -127,14 +116,14 @@ class Matcher:
         """The start of the oldest unfinished run that may turn out to be computing or communication."""
         if not len(running):
             return NEVER
-        own, replayed = self._find(running, self._slack(progress))
+        own, replayed = self._find(running, self.slack_at(progress))
         flags = column_at(self.pending, "flags", own, 0) | column_at(self.standing, "flags", replayed, 0)
         recent = running["start"] > progress - PATIENCE_NS
         on_core = map_distinct(lambda kind: DEVICE_TYPES.get(kind) in AI_CORE_WORK, bool, running["type"])
         counts = np.where((own >= 0) | (replayed >= 0), flags & (TaskFlag.KERNEL | TaskFlag.COLLECTIVE) != 0, on_core)
         return int(running["start"][counts & ((own >= 0) | recent)].min(initial=NEVER))
 
-    def _slack(self, time: int) -> int:
+    def slack_at(self, time: int) -> int:
         return SLACK_NS + (int(max(0, time - self.start_ns) * DRIFT) if self._lead is None else self._lead)
 
     def _keys(self, rows: Array) -> Array:
@@ -221,7 +210,7 @@ class Matcher:
         newest = {stream: matched[members[-1]] for stream, members in groups(tasks["stream"][matched])}
         self._last_end |= {stream: int(tasks["end"][index]) for stream, index in newest.items()}
         waiting = np.flatnonzero(~done)
-        begun, _ = self._find(later, self._slack(progress))
+        begun, _ = self._find(later, self.slack_at(progress))
         running_since = np.full(len(pending) + 1, NO_TIME)
         running_since[begun] = later["start"]
         for stream, members in groups(pending["stream"][waiting]):

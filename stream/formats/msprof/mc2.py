@@ -11,7 +11,7 @@ from ...joins import map_distinct
 from ...strings import Strings
 from .host_records import AiCpuGroup, HostRecords
 from .kernel_names import Role
-from .launches import LAUNCHED
+from .launch_queue import LAUNCHED
 from .matching import MAX_PENDING
 from .operators import Operators
 

@@ -51,6 +51,7 @@ class ProfReader:
         self._annotations: Annotations | None = None
         self._devices: dict[int, Device] = {}
         self._step_traces: dict[int, StepTrace] = {}
+        self.host_is_whole = False  # set by whoever knows that every host byte has been fed
         self._has_tracks = False
         self._logged: set[int] = set()
 
@@ -68,20 +69,15 @@ class ProfReader:
 
     @property
     def call_extent(self) -> tuple[int, int]:
-        if self._host is None or not len(self._host.records.calls):
+        if self._host is None or not self._store.call_count:
             return NEVER, NO_TIME
-        low, high = self._host.records.clock.to_ns(np.array(self._host.records.calls.extent())).tolist()
+        low, high = self._host.records.clock.to_ns(np.array(self._host.records.call_extent())).tolist()
         return low, high
 
     @property
     def came_late(self) -> bool:
         parts = self._dictionary, *([self._host.records] if self._host else ()), *self._devices.values()
         return any(part.came_late for part in (*parts, *self.inboxes.values()))
-
-    @property
-    def progress(self) -> tuple[int, int]:
-        """Launches that are resolved, and all of them."""
-        return (self._host.launches.resolved, self._host.launches.total) if self._host else (0, 0)
 
     def feed(self, file: re.Match[str], data: bytes) -> None:
         control = self.host_control
@@ -117,18 +113,20 @@ class ProfReader:
         if now is not None:
             for inbox in self.inboxes.values():
                 inbox.caught_up(now)
-        if (host := self._open(final)) is None:
+        host_final = final or self.host_is_whole
+        if (host := self._open(host_final)) is None:
             return
-        yield from self._read_host(host.records, final)
+        yield from self._read_host(host.records, host_final)
         # Rows are resolved against all the host's streams, so none of them may be behind.
         if not final and not all(reader.inbox.drained for reader, _, _ in self._streams):
             return
         if now is not None:
             host.launches.caught_up(now)
-        while host.launches.advance(final):
+        host.launches.is_whole = host_final
+        while not host_final and host.launches.advance(final=False):
             yield
         # The record that says how device ids are packed comes before any launch, or not at all.
-        if host.records.wide_streams is None and (final or host.launches.resolved):
+        if host.records.wide_streams is None and (host_final or host.launches.resolved):
             host.records.wide_streams = False
         self._open_devices(host)
         for device in self._devices.values() if host.records.wide_streams is not None else ():
@@ -205,6 +203,9 @@ class ProfReader:
                 reader.read(None)
 
     def _finish(self, host: Host) -> Iterator[None]:
+        while host.launches.advance(final=True):
+            yield
+        self._open_devices(host)
         self._documents.report_errors()
         for control in {self.device_controls.get(int(f["device"] or -1), self.host_control) for f, _ in self._unopened}:
             file, cause = control.missing()

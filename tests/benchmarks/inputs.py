@@ -1,0 +1,41 @@
+"""Large captures for the benchmarks. `python tests/benchmarks/inputs.py FOLDER` makes them once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from stepwatch.stream.simulator import Job, Write, simulate
+
+BUSY = {"stages": 1, "replicas": 1, "layers": 8, "microbatches": 4, "kernel_ns": 30_000, "run_ahead": 1}
+SIMULATED = {
+    "mindspore-1gb": Job(**BUSY, steps=2400),
+    "torch-level1": Job(**BUSY, steps=150, framework="torch", level=1, details=True),
+    "device-only": Job(**BUSY, steps=600, framework="none", marks="device"),
+}
+
+
+def make(folder):
+    for name, job in SIMULATED.items():
+        for item in simulate(job) if not (folder / name).exists() else ():
+            if isinstance(item, Write):
+                path = folder / name / item.path
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(item.data)
+    if captures := os.environ.get("STEPWATCH_CAPTURES"):
+        tools, qwen = Path(captures).parent / "tools", next(Path(captures).glob("qwen-910b-level0/PROF_*"))
+        for times in (1, 50, 700):
+            if not (target := folder / f"qwen-x{times}").exists():
+                subprocess.run(
+                    [sys.executable, tools / "repeat_msprof.py", qwen, target / "PROF_1", str(times)], check=True
+                )
+        if (python := os.environ.get("STEPWATCH_MINDSPORE")) and not (target := folder / "mindspore-cpu").exists():
+            options = (
+                "--op-range --handler raw --net mlp --wait 0 --warmup 0 --active 6000 --repeat 1 --steps 6000 --sleep 0"
+            )
+            subprocess.run([python, tools / "train_mindspore_cpu.py", target, *options.split()], check=True, cwd=folder)
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]).resolve())
