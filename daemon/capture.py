@@ -153,16 +153,15 @@ class Capture:
         self.close(State.WAITING)
 
     def _finish(self, reading: Reading) -> Iterator[None]:
-        self.state = State.FINALIZING
         if not reading.engine.stale or not self.source.folder.is_dir():
             yield from self._count(reading, reading.engine.finish())
         if reading.engine.stale and self.source.folder.is_dir():
             # A reading that has every byte before it decides anything cannot be overtaken.
             reading.close()
-            reading, self.state = self._open(), State.FINALIZING
+            reading = self._open()
             yield from self._count(reading, reading.read_once())
             yield from self._count(reading, reading.engine.finish())
-        manifest = reading.manifest()
+        self.state, manifest = State.FINALIZING, reading.manifest()
         for note in set(manifest.notes) - self._ledger.logged:
             log.warning("%s: %s", self.source.folder, note)
         self._ledger.logged |= set(manifest.notes)

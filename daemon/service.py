@@ -61,7 +61,9 @@ class Service:
         if self._beat >= self._housekeeping_due:
             self._keep_house()
         self._admit()
-        for capture in list(self._active):
+        # Metrics come first: all captures that write their final files share one turn.
+        writing = [capture for capture in self._active if capture.state == State.FINALIZING]
+        for capture in [*(capture for capture in self._active if capture.state != State.FINALIZING), *writing[:1]]:
             self._give_turn(capture)
         return self._finder.is_scanning or any(self._active.values()) or (bool(self._waiting) and not self._active)
 

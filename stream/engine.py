@@ -119,7 +119,8 @@ class Engine:
         # Ticks without an anchor cannot be set against the device's times.
         has_marks = bool(len(store.marks) and store.clock and store.clock.dated)
         for device, timeline in sorted(store.devices.items()):
-            if has_marks and (final or self.framework.settled):
+            # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
+            if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
                 yield from self._close(device, final)
             elif not has_marks:
                 yield self._tallies.setdefault(device, RunningTally(device, timeline)).advance(now, final)

@@ -1,7 +1,7 @@
 """Vectorised joins. Each gives, for every query, the index of its row or -1."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Arra
         distinct, inverse = distinct_values(varying[0])
         columns = (distinct.tolist() if key is varying[0] else key[:1].tolist() * len(distinct) for key in keys)
         values: Array = np.array(list(map(function, *columns)), dtype)
-        return cast(Array, values.take(inverse, axis=0))
+        return values.take(inverse, axis=0)
     order = np.lexsort(varying)
     is_new = np.zeros(len(order), bool)
     is_new[:1] = True
@@ -45,7 +45,8 @@ def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Arra
         is_new[1:] |= ordered[1:] != ordered[:-1]
     inverse = np.empty(len(order), np.intp)
     inverse[order] = np.cumsum(is_new) - 1
-    return np.array(list(map(function, *(key[order[is_new]].tolist() for key in keys))), dtype)[inverse]
+    values = np.array(list(map(function, *(key[order[is_new]].tolist() for key in keys))), dtype)
+    return values.take(inverse, axis=0)
 
 
 class Keyed:

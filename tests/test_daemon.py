@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -14,6 +15,7 @@ from stepwatch.stream.simulator import Job, Write, simulate
 from support.commands import Daemon, Results, analyze, stepwatch, until
 from support.engine import files_of, simulated
 from support.files import append, write_files, write_job
+from support.prometheus import installed
 
 ONE_RANK = Job(stages=1, replicas=1)
 NAME = "node0_99999001_20260101000000000_ascend_ms"  # no process has such an id
@@ -45,7 +47,9 @@ def test_a_job_of_many_ranks_and_windows_gives_the_true_figures_and_the_files_of
         assert len(daemon.samples("steps_total")) == job.ranks
         assert daemon.get("/healthz")[0] == 200
         assert daemon.get("/other")[0] == 404
-        subprocess.run(["promtool", "check", "metrics"], input=daemon.get("/metrics")[1], text=True, check=True)
+        subprocess.run(
+            [installed("promtool"), "check", "metrics"], input=daemon.get("/metrics")[1], text=True, check=True
+        )
     stepwatch("analyze", daemon.root, "--output", tmp_path / "offline")
     assert [each.contents() for each in results] == [each.contents() for each in Results.under(tmp_path / "offline")]
     assert all(each.manifest["complete"] for each in results)
@@ -138,11 +142,11 @@ def test_files_that_the_framework_deletes_are_still_read(tmp_path):
         capture = write_files(daemon.root / "run" / NAME, first)
         daemon.wait_for("records_total", 1, format="op_range")
         with (capture / "FRAMEWORK/mindspore.op_range").open("ab") as writer:
-            daemon.process.send_signal(19)
+            daemon.process.send_signal(signal.SIGSTOP)
             writer.write(rest.pop("FRAMEWORK/mindspore.op_range"))
         shutil.rmtree(capture / "FRAMEWORK")
         write_files(capture, rest)
-        daemon.process.send_signal(18)
+        daemon.process.send_signal(signal.SIGCONT)
         (results,) = daemon.wait_until_closed(1)
         assert results.manifest["counts"]["steps"] == daemon.total("steps_total") == 4
 

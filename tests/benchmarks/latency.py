@@ -1,4 +1,4 @@
-"""How long a step takes from its bytes to /metrics, and what the daemon costs. Usage: python tests/benchmarks/latency.py
+"""A step's time from its bytes to /metrics, and what the daemon costs. Usage: python tests/benchmarks/latency.py
 
 Eight simulated ranks write in real time. A step's bytes count as on disk from the first moment at which one pass over
 the files so far gives that step whole.
@@ -53,7 +53,7 @@ def measure(job, folder):
         count = int(daemon.total("steps_total", device="0"))
         scrapes.append(time.monotonic() - asked)
         seen.update({place: time.monotonic() for place in range(len(seen), count)})
-        time.sleep(0.05)
+        time.sleep(0.08)
         return count == len(steps)
 
     with Daemon(folder) as daemon:

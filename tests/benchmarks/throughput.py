@@ -1,7 +1,7 @@
 """Time and memory on whole captures, through each interface. Usage: python tests/benchmarks/throughput.py FOLDER
 
 FOLDER comes from inputs.py. Each figure is the median of RUNS runs of a whole process, start-up included, except that
-the Python interface is timed from within. With STEPWATCH_MSPROF set, the vendor's analyser runs on the smaller ones.
+the Python interface is timed from within. With STEPWATCH_MSPROF set, the vendors' analysers run on some, once.
 """
 
 import os
@@ -21,7 +21,7 @@ from support.commands import STEPWATCH, Daemon, until
 
 RUNS = 3
 MHZ = 2445.41
-VENDOR_INPUTS = "qwen-x1", "qwen-x50"
+VENDOR_INPUTS = "qwen-x1", "qwen-x50", "mindspore-cpu"
 
 
 def process(*command):
@@ -57,13 +57,18 @@ def daemon(capture, scratch):
 
 
 def vendor(capture, scratch):
+    if op_range := next(capture.rglob("mindspore.op_range"), None):
+        script = Path(os.environ["STEPWATCH_CAPTURES"]).parent / "tools/reference_mindspore.py"
+        return process(
+            os.environ["STEPWATCH_MINDSPORE"], script, "decode", op_range, "--stage", "trace", "--dump", scratch
+        )
     prof = shutil.copytree(next(path.parent for path in capture.rglob("host")), scratch / "PROF_1")
     runs = [process(os.environ["STEPWATCH_MSPROF"], "export", kind, "-dir", prof) for kind in ("timeline", "summary")]
     return sum(seconds for seconds, _ in runs), max(megabytes for _, megabytes in runs)
 
 
 def repeated(measure, capture):
-    for _ in range(RUNS):
+    for _ in range(1 if measure is vendor else RUNS):
         with tempfile.TemporaryDirectory() as scratch:
             yield measure(capture, Path(scratch))
 

@@ -10,10 +10,16 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 SCRAPE_INTERVAL = "200ms"
 START_TIMEOUT_S = 60
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def installed(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not on PATH")
 
 
 class Prometheus:
@@ -28,9 +34,7 @@ class Prometheus:
         self.folder = Path(folder)
 
     def __enter__(self):
-        program = shutil.which("prometheus")
-        if program is None:
-            raise FileNotFoundError("prometheus is not on PATH")
+        program = installed("prometheus")
         self.folder.mkdir(parents=True, exist_ok=True)
         config, log = self.folder / "prometheus.yml", self.folder / "prometheus.log"
         job = {"job_name": "stepwatch", "static_configs": [{"targets": [self.target]}]}
