@@ -33,13 +33,18 @@ class Analysis:
         config: Config | None = None,
         output: str | os.PathLike[str] | None = None,
         on_progress: OnProgress = lambda *_: None,
+        keep_links: bool = False,
     ) -> None:
-        self.reading = Reading(source, config or Config())
+        self.reading = Reading(source, config or Config(), keep_links=keep_links)
         self.manifest: Manifest | None = None
         self.folder: Path | None = None
         self._output, self._on_progress = output, on_progress
 
     def __iter__(self) -> Iterator[Step]:
+        return (finished.step for finished in self.finished())
+
+    def finished(self) -> Iterator[Finished]:
+        """The steps, with their links if those are kept."""
         with closing(self.reading) as reading:
             total = survey(reading.source).bytes
             try:
@@ -49,7 +54,7 @@ class Analysis:
                 raise OSError(0, "it was rewritten while being read", str(error)) from None
             for found in reading.engine.finish():
                 if isinstance(found, Finished):
-                    yield found.step
+                    yield found
                 else:
                     self._on_progress("finding steps", *reading.engine.progress)
             self.manifest = reading.manifest()

@@ -20,16 +20,22 @@ def analyze_paths(paths: Sequence[Path], config: Config, output: str | None, as_
     """Returns whether all went well."""
     if output and (inside := enclosing_capture(Path(output).resolve())):
         raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
+    sources, all_found = sources_under(paths)
+    return all([all_found, *(_analyze(source, config, output, as_json) for source in sources)])
+
+
+def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
+    """The captures, and whether each path could be searched and held one. It says so if not."""
     errors: list[str] = []
     sources: dict[Path, Source] = {}
     for path in paths:
         found = find_captures(path, on_error=lambda _, error: errors.append(describe(error)))
-        sources = {source.key: source for source in (*sources.values(), *found)}
+        sources |= {source.key: source for source in found}
         if not found:
             errors.append(f"{path}: {NONE_FOUND}")
     for error in errors:
         _say(f"error: {error}")
-    return all([not errors, *(_analyze(source, config, output, as_json) for source in sources.values())])
+    return list(sources.values()), not errors
 
 
 def _analyze(source: Source, config: Config, output: str | None, as_json: bool) -> bool:
@@ -51,7 +57,13 @@ def _analyze(source: Source, config: Config, output: str | None, as_json: bool) 
     except OSError as error:
         _say(f"error: {source.folder}: {describe(error)}")
         return False
+    return report_capture(analysis)
+
+
+def report_capture(analysis: Analysis) -> bool:
+    """Prints what was wrong with it, and returns whether nothing was."""
     assert analysis.manifest
+    source = analysis.reading.source
     for note in analysis.manifest.notes:
         _say(f"note: {source.name}: {note}")
     for problem in analysis.manifest.problems:

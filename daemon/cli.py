@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _FOLDER = click.Path(file_okay=False)
 _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, readable=False, path_type=Path)
+_config_file = click.option("--config", "file", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file.")
 _listen = click.option("--listen", metavar="HOST:PORT", help=f"Where to serve.  [default: {DEFAULT_LISTEN}]")
 
 
@@ -40,8 +41,18 @@ def _engine_options(command: F) -> F:
         type=click.Choice(["chrome", "vendor"], case_sensitive=False),
         help="chrome (the default) suits Perfetto; vendor is a bare array with epoch times.",
     )
-    config = click.option("--config", "file", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file.")
-    return config(_counter_mhz(trace_format(command)))
+    return _config_file(_counter_mhz(trace_format(command)))
+
+
+def _daemon_options(command: F) -> F:
+    state = click.option(
+        "--state", type=_FOLDER, metavar="DIR", help="The daemon's folder, where its address and token are."
+    )
+    return _config_file(state(command))
+
+
+def _config(file: Path | None, **options: Any) -> Config:
+    return (load(file) if file else Config()).changed(**options)
 
 
 @contextmanager
@@ -75,8 +86,8 @@ def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
     from .process import run_daemon
 
     with _explained():
-        config = load(file) if file else Config()
-        config = config.changed(watch=config.watch + folders, **options)
+        config = _config(file, **options)
+        config = config.changed(watch=config.watch + folders)
         if not config.watch:
             raise ConfigError("there is nothing to watch: name a DIR, or set watch in the config")
         run_daemon(config)
@@ -95,9 +106,7 @@ def analyze(paths: tuple[Path, ...], output: str | None, as_json: bool, file: Pa
     from .analyze_command import analyze_paths
 
     with _explained():
-        sys.exit(
-            0 if analyze_paths(paths, (load(file) if file else Config()).changed(**options), output, as_json) else 1
-        )
+        sys.exit(0 if analyze_paths(paths, _config(file, **options), output, as_json) else 1)
 
 
 @main.command()
@@ -131,3 +140,61 @@ def demo(listen: str | None, output: str | None, seconds: float | None) -> None:
 
     with _explained():
         run_demo(Config().changed(listen=listen, output=output), seconds)
+
+
+@main.command()
+@_daemon_options
+@click.option("--watch", is_flag=True, help="Keep the table up to date.")
+def status(file: Path | None, state: str | None, watch: bool) -> None:
+    """Show a running daemon's series and captures."""
+    from .access import Client
+    from .status_command import show_status
+
+    with _explained(), suppress(KeyboardInterrupt):
+        show_status(Client(_config(file, state=state).running_state_folder), watch)
+
+
+@main.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=_EXISTING_FOLDER)
+@click.option("--run", metavar="NAME", help="Only this run's spikes.")
+@click.option("--rank", type=int, metavar="N", help="Only this rank's.")
+@click.option("--step", type=int, metavar="N", help="Only this step's.")
+@click.option(
+    "--traces", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Write each one's trace."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each spike.")
+@_counter_mhz
+@_daemon_options
+def explain(
+    paths: tuple[Path, ...],
+    run: str | None,
+    rank: int | None,
+    step: int | None,
+    traces: Path | None,
+    as_json: bool,
+    file: Path | None,
+    **options: Any,
+) -> None:
+    """Say why steps were slow: in the captures under each PATH, or else in a running daemon."""
+    from .access import Client
+    from .explain_command import Choice, FromCaptures, from_daemon, no_spikes, show_spikes
+
+    with _explained():
+        config = _config(file, **options)
+        captures = FromCaptures(paths, config) if paths else None
+        spikes = captures or from_daemon(Client(config.running_state_folder))
+        if not show_spikes(spikes, Choice(run, rank, step), as_json, traces):
+            click.echo(no_spikes(captures is None or captures.judged_any), err=True)
+        sys.exit(0 if captures is None or captures.all_well else 1)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Replace files that differ from the packaged ones.")
+def assets(folder: Path, force: bool) -> None:
+    """Write the Prometheus rules, Grafana dashboards and systemd unit to DIR."""
+    from .assets_command import write_assets
+
+    with _explained():
+        for path in write_assets(folder, force):
+            click.echo(printable(path))

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_LISTEN = "127.0.0.1:19817"
+SERVICE_STATE = Path("/var/lib/stepwatch")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
@@ -50,6 +51,13 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
         return Path(self.state or Path(home, "stepwatch")).resolve()
 
     @property
+    def running_state_folder(self) -> Path:
+        """Where to look for a daemon: with no state named, the user's own comes before the system service."""
+        if self.state or (self.state_folder / "url").exists() or not SERVICE_STATE.exists():
+            return self.state_folder
+        return SERVICE_STATE
+
+    @property
     def output_folder(self) -> Path:
         return Path(self.output or self.state_folder / "output").resolve()
 
@@ -80,6 +88,8 @@ def load(path: Path) -> Config:
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
         if isinstance(table.get("watch"), str | dict):
             table["watch"] = [table["watch"]]
+        if isinstance(format := table.get("trace_format"), str):
+            table["trace_format"] = format.lower()
         config = msgspec.convert(table, Config)
         address(config.listen)
     except UnicodeDecodeError as error:
@@ -120,4 +130,5 @@ def _explain(error: str) -> str:
         cause = f"unknown key {unknown[1]}; " + (
             f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
         )
+    cause += '; use "chrome" or "vendor"' * place.startswith("trace_format")
     return f"{place.removesuffix('`')}: {cause}" if place else cause

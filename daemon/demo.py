@@ -22,17 +22,17 @@ KEPT_CAPTURES = 24  # older ones are deleted, so that the demo can run for days
 
 def run_demo(config: Config, seconds: float | None) -> None:
     with tempfile.TemporaryDirectory(prefix="stepwatch-demo-") as scratch:
-        root, jobs = Path(scratch, RUN), []
+        root, state, jobs = Path(scratch, RUN), Path(scratch, "state"), []
         root.mkdir()
-        disposable = [root] if config.output else [root, Path(scratch, "state", "output", RUN)]
+        disposable = [root] if config.output else [root, state / "output" / RUN]
 
-        def start(service: Service, url: str) -> None:
-            log.info("a simulated job of 4 ranks is writing to %s; try: curl -s %s/metrics", root, url)
+        def start(service: Service) -> None:
+            log.info("a simulated job of 4 ranks is writing to %s; try: stepwatch explain --state %s", root, state)
             jobs.append(threading.Thread(target=_train, args=(disposable, service.stopping, seconds), name="job"))
             jobs[0].start()
 
         try:
-            run_daemon(config.changed(watch=(str(root),), state=str(Path(scratch, "state"))), start)
+            run_daemon(config.changed(watch=(str(root),), state=str(state)), start)
         finally:
             for job in jobs:
                 job.join()
@@ -40,7 +40,9 @@ def run_demo(config: Config, seconds: float | None) -> None:
 
 def _train(folders: list[Path], stopping: threading.Event, seconds: float | None) -> None:
     began, start_ns = time.monotonic(), time.time_ns()
-    job = Job(steps=8, windows=0, layers=2, kernel_ns=4 * MILLISECOND, level=1, fault_every=25, start_ns=start_ns)
+    job = Job(
+        steps=8, windows=0, layers=2, kernel_ns=4 * MILLISECOND, level=1, fault_every=25, jitter=0.01, start_ns=start_ns
+    )
     captures: deque[str] = deque()
     try:
         for item in simulate(job):

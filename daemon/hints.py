@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import warnings
 from pathlib import Path
 
 from watchdog.events import (
@@ -27,6 +28,8 @@ class Hints(FileSystemEventHandler):
         self._observer = Observer()
         self._watches: dict[Path, tuple[int, ObservedWatch | None]] = {}
         self._lock = threading.Lock()
+        # It warns when a folder moves within the tree, which the periodic scan makes up for.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="watchdog")
         self._observer.start()
 
     def close(self) -> None:

@@ -32,6 +32,12 @@ def named(source: Source, run: str | None) -> Named:
     return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
 
 
+def window_order(source: Source) -> tuple[str, Path]:
+    """By the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
+    match = _CAPTURE.fullmatch(source.folder.name)
+    return match["stamp"] if match else "", source.key
+
+
 def has_successor(folder: Path) -> bool:
     """Whether the same process has begun a later window."""
     own = _CAPTURE.fullmatch(folder.name)

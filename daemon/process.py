@@ -1,11 +1,14 @@
 """The daemon as a process: its folders, limits, log and signals."""
 
 import logging
+import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from .access import TOKEN, announced, own_token
 from .config import Config, ConfigError, address
 from .discovery import enclosing_capture
 from .server import serving
@@ -20,7 +23,11 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def run_daemon(config: Config, on_start: Callable[[Service, str], None] | None = None) -> None:
+def _is_service() -> bool:
+    return not sys.stderr.isatty() and any(name in os.environ for name in ("INVOCATION_ID", "KUBERNETES_SERVICE_HOST"))
+
+
+def run_daemon(config: Config, on_start: Callable[[Service], None] | None = None) -> None:
     """Runs until SIGTERM or SIGINT. Raises ConfigError or OSError if it cannot start."""
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
@@ -34,15 +41,19 @@ def run_daemon(config: Config, on_start: Callable[[Service, str], None] | None =
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    service = Service(config)
+    service, token = Service(config), own_token(config.state_folder)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: service.stopping.set())
     with ExitStack() as stack:
         try:
-            url = stack.enter_context(serving(listen, service))
+            url = stack.enter_context(serving(listen, service, token))
         except OSError as error:
             raise OSError(error.errno, f"cannot listen on {config.listen}: {error.strerror}") from None
+        local = stack.enter_context(announced(config.state_folder, url))
+        # A service's log is read by more people than may read the captures.
+        link = f"/ needs the token in {config.state_folder / TOKEN}" if _is_service() else f"/?token={token}"
+        log.info("status page: %s%s", local, link)
         log.info("serving %s/metrics; final files go to %s", url, config.output_folder)
         if on_start:
-            on_start(service, url)
+            on_start(service)
         service.run()

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from ..exporters.manifest import Manifest, SourceFile, counts
+from ..stream.columns import SECOND
 from ..stream.engine import Engine, Progress, Settings
 from ..stream.formats import framework
 from ..stream.notes import notes
@@ -33,6 +34,8 @@ class Reading:
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
         self.engine = Engine(self._spool.new, settings)
         self.tail = Tail(source, self._belongs)
+        self.had_op_range_at_first: bool | None = None
+        self._opened_at = time.time()
         self._unreadable: set[str] = set()
 
     def close(self) -> None:
@@ -66,6 +69,11 @@ class Reading:
         info = self.engine.framework.info
         return info.ms_version or info.torch_npu_version if info else None
 
+    @property
+    def changed_at(self) -> float:
+        """In Unix seconds. A file server's clock may be ahead of ours."""
+        return min(self.tail.changed_ns / SECOND or self._opened_at, time.time())
+
     def has_ended(self) -> bool:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
 
@@ -90,6 +98,8 @@ class Reading:
                 require_room(self._spool.folder)
                 yield from self.engine.poll()
             yield None
+        if self.had_op_range_at_first is None:
+            self.had_op_range_at_first = self.engine.framework.ops is not None
         self._report_unreadable()
         self.engine.refresh()
         if live:
@@ -101,8 +111,8 @@ class Reading:
         who = {"capture": text_of(self.source.name), "run": self.named.run, "worker": self.worker, "rank": self.rank}
         return who | msgspec.structs.asdict(step) | {"path": text_of(self.source.folder)}
 
-    def notes(self) -> list[str]:
-        return notes(self.engine, self.framework)
+    def notes(self, final: bool = True) -> list[str]:
+        return notes(self.engine, self.framework, final)
 
     def manifest(self) -> Manifest:
         store, ended, config = self.engine.store, self.has_ended(), self.config
@@ -122,7 +132,7 @@ class Reading:
             framework=self.framework,
             framework_version=self.framework_version,
             op_range_layout=ops.layout if (ops := self.engine.framework.ops) else None,
-            complete=ended and not problems and not totals["lost_tasks"],
+            complete=ended and not (problems or totals["lost_tasks"] or totals["incomplete_steps"]),
             ended=ended,
             settings={key: getattr(config, key) for key in ("counter_mhz", "not_pipeline_groups", "trace_format")},
             counts=totals,

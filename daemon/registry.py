@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..exporters.metrics import DaemonFigures
 from ..exporters.series import Labels, Series
+from .config import Config
 
 RECENT_SECONDS = 10  # a job takes longer than this to restart
 
@@ -21,7 +22,7 @@ class Writer:
     pid: int | None
     is_local: bool  # it was seen running here, so its absence means that it has ended
     is_recording: bool = True
-    wrote_at: float = field(default_factory=time.monotonic)
+    wrote_at: float = field(default_factory=time.time)
 
     @classmethod
     def of(cls, pid: int | None, folder: Path) -> "Writer":
@@ -35,7 +36,7 @@ class Writer:
     def is_live(self) -> bool:
         if self.is_local:
             return _is_running(self.pid)
-        return self.is_recording and time.monotonic() - self.wrote_at < RECENT_SECONDS
+        return self.is_recording and time.time() - self.wrote_at < RECENT_SECONDS
 
 
 def _is_running(pid: int | None) -> bool:
@@ -48,11 +49,11 @@ def _is_running(pid: int | None) -> bool:
 class Registry:
     """Whoever changes or reads a series from another thread holds `lock`."""
 
-    def __init__(self, window_steps: int) -> None:
+    def __init__(self, config: Config) -> None:
         self.lock = threading.Lock()
         self.series: dict[Labels, Series] = {}
         self.figures = DaemonFigures(version("stepwatch"))
-        self._window_steps = window_steps
+        self._config = config
         self._writers: dict[Labels, Writer] = {}
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
@@ -65,10 +66,14 @@ class Registry:
             labels = next(each for each in suffixed if each not in self._writers or not self._writers[each].is_live())
             self._release(labels)
             self._by_process[wanted, writer.pid] = labels
-        self._writers[labels] = writer
+        previous, self._writers[labels] = self._writers.get(labels), writer
         with self.lock:
             if labels not in self.series:
-                self.series[labels] = Series(labels, self._window_steps)
+                self.series[labels] = Series(labels, self._config.window_steps, self._config.quiet_seconds)
+            if previous and previous.pid != writer.pid:
+                self.series[labels].restart()
+            if previous is not writer:
+                self.series[labels].activity.begin_window(writer.is_local or None)
         self.touch(self.series[labels])
         return self.series[labels]
 
@@ -79,8 +84,12 @@ class Registry:
         if not series.steps and self._writers.get(series.labels) is writer:
             self._drop(series.labels)
 
-    def forget_silent_runs(self, seconds: float) -> None:
-        cutoff = time.monotonic() - seconds
+    def keep_house(self) -> None:
+        """Notices the processes that have ended, and forgets the runs that have long been silent."""
+        for labels, writer in self._writers.items():
+            if (activity := self.series[labels].activity).is_running:
+                activity.is_running = writer.is_live()
+        cutoff = time.monotonic() - self._config.forget_seconds
         for labels in [labels for labels, touched in self._touched.items() if touched < cutoff]:
             self._drop(labels)
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..stream.results import Step
+from . import terminal
 from .reading import Reading
 from .text import printable
 
@@ -50,9 +51,7 @@ class Rows:
 
 
 def print_steps(reading: Reading, rows: Rows) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 200
+    console = terminal.console()
     facts = {"run": reading.named.run, "worker": reading.worker, "rank": reading.rank}
     title = Text(printable(reading.source.name), "bold")
     title.append(

@@ -1,27 +1,47 @@
 """The HTTP endpoints."""
 
+import gzip
+import hmac
 import logging
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl
 
+import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
-from prometheus_client.exposition import choose_encoder
+from prometheus_client.exposition import choose_encoder, gzip_accepted
 from prometheus_client.registry import Collector
 
 from ..exporters.metrics import families
+from .api import Api, ApiError
 from .service import Service
 
 log = logging.getLogger(__name__)
 
-PLAIN = "text/plain; charset=utf-8"
+PLAIN, JSON = "text/plain; charset=utf-8", "application/json"
+API = "/api/v1/"
+PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+Answer = tuple[HTTPStatus, str, bytes]
 
 
 class _Steps(Collector):
@@ -30,34 +50,41 @@ class _Steps(Collector):
 
     def collect(self) -> list[Metric]:
         with self._registry.lock:
-            return list(families(list(self._registry.series.values()), self._registry.figures))
+            return list(families(list(self._registry.series.values()), self._registry.figures, time.time()))
 
 
 class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
     request_queue_size = 64
 
-    def __init__(self, address: tuple[str, int], service: Service) -> None:
+    def __init__(self, address: tuple[str, int], service: Service, token: str) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self.service = service
+        self.service, self.token = service, token
         self.collectors = CollectorRegistry()
         self.collectors.register(_Steps(service))
         ProcessCollector(registry=self.collectors)
         super().__init__(address, _Handler)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("a request from %s failed", client_address, exc_info=True)
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
     timeout = 10  # an idle client holds only its own thread, and not for long
 
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ConnectionError:
+            log.debug("a client left early")
+
     def do_GET(self) -> None:
-        status, content_type, body = self._answer(urlsplit(self.path).path)
+        path, _, query = self.path.partition("?")
+        status, content_type, body = self._api(path, query) if path.startswith(API) else self._public(path)
         self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
+        if path == "/metrics" and gzip_accepted(self.headers.get("Accept-Encoding", "")):
+            body = gzip.compress(body, 1)
+            self.send_header("Content-Encoding", "gzip")
+        for name, value in (HEADERS | {"Content-Type": content_type, "Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
@@ -65,9 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        log.debug(format, *args)
+        """A request may hold the token, so none is logged."""
 
-    def _answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
+    def _public(self, path: str) -> Answer:
         service = self.server.service
         if path == "/metrics":
             encode, content_type = choose_encoder(self.headers.get("Accept", ""))
@@ -76,17 +103,35 @@ class _Handler(BaseHTTPRequestHandler):
             return _check(service.is_healthy, b"the main loop is stuck\n")
         if path == "/readyz":
             return _check(service.is_ready, b"the watched folders have not been searched yet\n")
-        return HTTPStatus.NOT_FOUND, PLAIN, b"not found: there are /metrics, /healthz and /readyz\n"
+        if path in PAGE:
+            name, content_type = PAGE[path]
+            return (
+                HTTPStatus.OK,
+                f"{content_type}; charset=utf-8",
+                (files("stepwatch.exporters") / "page" / name).read_bytes(),
+            )
+        return HTTPStatus.NOT_FOUND, PLAIN, b"not found: there are /, /metrics, /healthz, /readyz and /api/v1/runs\n"
+
+    def _api(self, path: str, query_text: str) -> Answer:
+        query = dict(parse_qsl(query_text, keep_blank_values=True))
+        scheme, _, stated = self.headers.get("Authorization", "").partition(" ")
+        token = stated.strip() if scheme.lower() in ("bearer", "token") else query.get("token", "")
+        try:
+            if not hmac.compare_digest(token.encode(), self.server.token.encode()):
+                raise ApiError(HTTPStatus.UNAUTHORIZED, "this needs the token in the daemon's state folder")
+            return HTTPStatus.OK, JSON, Api(self.server.service, query).answer(path.removeprefix(API))
+        except ApiError as error:
+            return error.status, JSON, msgspec.json.encode({"error": str(error)})
 
 
-def _check(passed: bool, failure: bytes) -> tuple[HTTPStatus, str, bytes]:
+def _check(passed: bool, failure: bytes) -> Answer:
     return (HTTPStatus.OK, PLAIN, b"ok\n") if passed else (HTTPStatus.SERVICE_UNAVAILABLE, PLAIN, failure)
 
 
 @contextmanager
-def serving(address: tuple[str, int], service: Service) -> Iterator[str]:
+def serving(address: tuple[str, int], service: Service, token: str) -> Iterator[str]:
     """Gives the server's URL."""
-    with _Server(address, service) as server:
+    with _Server(address, service, token) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="http", daemon=True).start()
         try:
             yield f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{server.server_address[1]}"

@@ -18,17 +18,27 @@ HOUSEKEEPING_SECONDS = 0.25
 MAX_OPEN = 128  # further captures wait
 OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
 STUCK_SECONDS = 120
+MOVES_REMEMBERED = 256  # the latest captures
+
+
+def _has_gained(source: Source, before: Source) -> bool:
+    """Whether more of a capture is there now. A folder that is being deleted has less."""
+    if source.folder != before.folder:
+        return before.folder == before.prof
+    return source.shared or not before.shared
 
 
 class Service:
     def __init__(self, config: Config) -> None:
-        self.registry = Registry(config.window_steps)
+        self.registry = Registry(config)
         self.captures: dict[Path, Capture] = {}
         self.stopping = threading.Event()
         self._config = config
         self._finder = Finder(config)
         self._active: dict[Capture, Iterator[None] | None] = {}  # with the turn that each is in
         self._waiting: dict[Capture, None] = {}
+        self._with_prof: set[Path] = set()
+        self._by_inode: dict[tuple[int, int, str, str], Capture] = {}
         self._beat = time.monotonic()
         self._housekeeping_due = 0.0
 
@@ -55,7 +65,8 @@ class Service:
         """One round. Returns whether more work is ready."""
         self._beat = time.monotonic()
         for source in self._finder.hinted():
-            self._found(source).due = 0
+            if capture := self._found(source):
+                capture.due = 0
         for source in self._finder.scan(TURN_SECONDS):
             self._found(source)
         if self._beat >= self._housekeeping_due:
@@ -67,17 +78,40 @@ class Service:
             self._give_turn(capture)
         return self._finder.is_scanning or any(self._active.values()) or (bool(self._waiting) and not self._active)
 
-    def _found(self, source: Source) -> Capture:
+    def _found(self, source: Source) -> Capture | None:
         capture = self.captures.get(source.key)
+        if capture is None and source.prof is None and source.folder in self._with_prof:
+            return None  # what is left of a capture whose PROF folder has been deleted
         if capture is None and (capture := self.captures.pop(source.folder, None)) is None:
-            capture = Capture(source, self._config, self.registry)
+            capture = Capture(source, self._config, self.registry, is_old=not self._finder.has_scanned)
+            self._inherit(capture)
             self._waiting[capture] = None
-        elif capture.source != source and len(source.folder.parts) <= len(capture.source.folder.parts):
+        elif capture.source != source and _has_gained(source, capture.source):
             self._interrupt(capture)
             capture.move_to(source)
             self._waiting[capture] = None
         self.captures[source.key] = capture
+        if source.prof:
+            self._with_prof.add(source.folder)
         return capture
+
+    def _inherit(self, capture: Capture) -> None:
+        """A capture that has been moved within its run must not be counted again."""
+        try:
+            status = capture.source.folder.stat()
+        except OSError:
+            return
+        place = status.st_dev, status.st_ino, capture.run, capture.source.key.name if capture.source.shared else ""
+        earlier, self._by_inode[place] = self._by_inode.pop(place, None), capture
+        if len(self._by_inode) > MOVES_REMEMBERED:
+            del self._by_inode[next(iter(self._by_inode))]
+        # A new folder can get a deleted one's inode, but not its files' times.
+        if earlier and 0 < capture.oldest_ns <= earlier.modified_ns:
+            self._interrupt(earlier)
+            earlier.close(State.FINISHED)
+            self._waiting.pop(earlier, None)
+            self.captures.pop(earlier.source.key, None)
+            capture.counting = earlier.counting
 
     def _interrupt(self, capture: Capture) -> None:
         if isinstance(turn := self._active.pop(capture, None), Generator):
@@ -109,12 +143,17 @@ class Service:
         for key, capture in list(self.captures.items()):
             if capture.is_gone:
                 del self.captures[key]
+                self._with_prof.discard(capture.source.folder)
             elif capture.due <= now and capture not in self._active and capture not in self._waiting:
                 capture.check()
                 if capture.state == State.WAITING:
                     self._waiting[capture] = None
-        self.registry.forget_silent_runs(self._config.forget_seconds)
+        self.registry.keep_house()
         states = Counter(capture.state for capture in self.captures.values())
-        behind = [now - capture.caught_up_at for capture in self._active if capture.state == State.OPEN]
+        behind = [
+            now - capture.caught_up_at
+            for capture in (*self._active, *self._waiting)
+            if not capture.counting.is_old and capture.state != State.FINALIZING
+        ]
         self.registry.figures.captures = {state.value: states[state] for state in State}
         self.registry.figures.lag_seconds = max(behind, default=0)

@@ -38,6 +38,7 @@ class Signature(NamedTuple):
 
     bytes: int = 0
     changed_ns: int = 0
+    oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
 
     def exceeds(self, other: "Signature") -> bool:
         return self.bytes > other.bytes or self.changed_ns > other.changed_ns
@@ -113,12 +114,15 @@ class Tail:
     def survey(self) -> Signature:
         """Looks at every file, and reads none."""
         self._list(sweep=True)
+        modified = []
         for file in self.files.values():
             with suppress(OSError):
                 status = os.lstat(self._source.folder / file.name)
                 file.inode, file.size, file.changed_ns = status.st_ino, status.st_size, status.st_ctime_ns
+                modified.append(status.st_mtime_ns)
         files = self.files.values()
-        return Signature(sum(file.size for file in files), max((file.changed_ns for file in files), default=0))
+        changed_ns = max((file.changed_ns for file in files), default=0)
+        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0))
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""
@@ -180,7 +184,7 @@ class Tail:
         for name in map(prefix.__add__, files):
             if name not in self.files and is_input(name):
                 file = self.files[name] = self._active[name] = _new_file(name)
-                if file.order[0] == _FRAMEWORK or name.endswith("host/start_info"):
+                if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
                     self._identifying.append(name)
         return folders
 

@@ -49,6 +49,7 @@ def counts(engine: Engine) -> dict[str, int]:
     return {
         "devices": len(timelines),
         "steps": sum(len(steps.table) for steps in engine.steps.values()),
+        "incomplete_steps": engine.incomplete_steps,
         "host_ops": store.host_ops,
         "cpu_kernels": len(store.cpu_kernels),
         "cann_calls": store.call_count,

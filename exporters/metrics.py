@@ -4,16 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from ..stream.baseline import STEP
 from ..stream.columns import SECOND
+from .activity import RunState
 from .series import DURATION_BUCKETS, Labels, RankInfo, Series
 
 FORMATS = "op_range", "op_mark", "cpu_ops", "api_event", "task_track", "stars_soc", "control"
 
-# A series' value, or its values by the family's own label. None is unknown, and is left out.
-Values = float | Mapping[str, float] | None
+# A value, or a mapping from each of the family's own labels in turn. None is unknown, and is left out.
+Values = float | Mapping[str, "Values"] | None
+T = TypeVar("T")
 
 
 @dataclass
@@ -27,62 +31,128 @@ class DaemonFigures:
     captures: dict[str, int] = field(default_factory=dict)
 
 
-def _seconds(ns: int | Mapping[str, int] | None) -> Values:
-    if isinstance(ns, Mapping):
-        return {key: value / SECOND for key, value in ns.items()}
-    return None if ns is None else ns / SECOND
+@dataclass(frozen=True)
+class _Family(Generic[T]):
+    """A name that ends in _total is a counter, and values in _seconds are given in nanoseconds unless `plain`."""
+
+    name: str
+    help: str
+    value: Callable[[T], Values]
+    labels: tuple[str, ...] = ()
+    plain: bool = False
+
+    def build(self, shared: Sequence[str], sources: Iterable[tuple[Sequence[str], T]]) -> Metric:
+        kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"stepwatch_{self.name}", self.help, labels=[*shared, *self.labels])
+        unit = SECOND if "_seconds" in self.name and not self.plain else 1
+        for labels, source in sources:
+            for own, value in _flat(self.value(source)):
+                family.add_metric([*labels, *own], value / unit)
+        return family
 
 
-# Name, own label, help, value. A name that ends in _total is a counter.
-_OF_SERIES: tuple[tuple[str, str, str, Callable[[Series], Values]], ...] = (
-    ("steps_total", "", "Steps that have finished.", lambda s: s.steps),
-    ("step_phase_seconds_total", "phase", "Device time by phase.", lambda s: _seconds(s.phase_ns)),
-    ("last_step_duration_seconds", "", "The last step's length.", lambda s: _seconds(s.last.duration_ns)),
-    ("last_step_phase_seconds", "phase", "The last step's phases.", lambda s: _seconds(s.last.phases())),
-    ("last_step_number", "", "The last step's number.", lambda s: s.last.step),
-    ("last_step_timestamp_seconds", "", "When the last step ended.", lambda s: s.last_end or None),
-    (
-        "clock_offset_seconds",
-        "",
-        "What was added to the device's times in the last step, so that no task precedes its launch.",
-        lambda s: _seconds(s.last.clock_offset_ns),
+def _flat(values: Values) -> Iterator[tuple[tuple[str, ...], float]]:
+    if isinstance(values, Mapping):
+        yield from (((key, *rest), value) for key, inner in values.items() for rest, value in _flat(inner))
+    elif values is not None:
+        yield (), values
+
+
+class _At(NamedTuple):
+    series: Series
+    now: float
+
+
+def _of(name: str, help: str, value: Callable[[Series], Values], *labels: str, plain: bool = False) -> _Family[_At]:
+    return _Family(name, help, lambda at: value(at.series), labels, plain)
+
+
+def _states(at: _At) -> Values:
+    state = at.series.activity.state(at.now)
+    return {each.value: each == state for each in RunState}
+
+
+_OF_SERIES: tuple[_Family[_At], ...] = (
+    _of("steps_total", "Steps that have finished.", lambda s: s.steps),
+    _of("incomplete_steps_total", "Steps with lost or damaged records.", lambda s: s.incomplete_steps),
+    _of("step_phase_seconds_total", "Device time by phase.", lambda s: s.phase_ns, "phase"),
+    _of("overlapped_seconds_total", "Communication hidden under compute.", lambda s: s.sums.get("overlapped_ns")),
+    _of("preparing_seconds_total", "Time before each step's first task.", lambda s: s.sums.get("preparing_ns")),
+    _of("data_wait_seconds_total", "The host's wait for the dataset.", lambda s: s.sums.get("data_wait_ns")),
+    _of("last_step_duration_seconds", "The last step's length.", lambda s: s.last.duration_ns),
+    _of("last_step_phase_seconds", "The last step's phases.", lambda s: s.last.phases(), "phase"),
+    _of("last_step_number", "The last step's number.", lambda s: s.last.step),
+    _of("last_step_timestamp_seconds", "When the last step ended.", lambda s: s.last_end or None, plain=True),
+    _of("clock_offset_seconds", "What is added to the device's times.", lambda s: s.last.clock_offset_ns),
+    _Family(
+        "recent_step_seconds",
+        "Quantiles and maxima of the steps of the last 5 minutes, and of at least the last 16.",
+        lambda at: at.series.recent.stats(at.now),
+        ("phase", "stat"),
+    ),
+    _of("kernels_total", "Compute kernels.", lambda s: s.sums.get("kernels")),
+    _of("linked_kernels_total", "Compute kernels whose launch call is known.", lambda s: s.sums.get("linked_kernels")),
+    _of(
+        "launch_delay_seconds_total", "From each linked kernel's launch to its start.", lambda s: s.work.launch_delay_ns
+    ),
+    _of("kernel_seconds_total", "Kernel time of the top types.", lambda s: s.work.kernel_types.totals, "type"),
+    _of("collectives_total", "Collectives.", lambda s: s.work.collectives, "type"),
+    _of("collective_seconds_total", "Their time, overlapped or not.", lambda s: s.work.collective_ns, "type"),
+    _of("collective_bytes_total", "Their element counts, in bytes.", lambda s: s.work.collective_bytes, "type"),
+    _of("baseline_seconds", "A normal step, and its phases.", lambda s: s.monitor.detector.normal, "phase"),
+    _of(
+        "spikes_total", f'Spikes that are not periodic; phase="{STEP}" is the whole.', lambda s: s.spikes.total, "phase"
+    ),
+    _of("periodic_spikes_total", "Spikes that return every N steps.", lambda s: s.spikes.periodic, "phase"),
+    _of("recent_spikes", "Spikes among the last 100 steps.", lambda s: s.spikes.recent, "phase"),
+    _of(
+        "last_spike_timestamp_seconds",
+        "When the last spike was found.",
+        lambda s: s.spikes.last_time,
+        "phase",
+        plain=True,
+    ),
+    _of("last_spike_excess_seconds", "How far it was above the baseline.", lambda s: s.spikes.last_excess_ns, "phase"),
+    _of("regressions_total", "Lasting rises of step time.", lambda s: s.spikes.regressions),
+    _of(
+        "regression_ratio",
+        "Step time as a multiple of what it was before the present regression; 1 if there is none.",
+        lambda s: s.monitor.detector.slowdown if s.has_live_steps else None,
+    ),
+    _Family("run_state", "1 for the state that the series' profiling is in.", _states, ("state",)),
+    _Family(
+        "silence_seconds",
+        "Since its files last grew. Absent if they have not since the daemon started.",
+        lambda at: max(0, at.now - at.series.activity.last) if at.series.activity.was_live else None,
+        plain=True,
+    ),
+    _of("allowed_silence_seconds", "The silence that its cadence allows.", lambda s: s.activity.patience, plain=True),
+    _of(
+        "last_damage_timestamp_seconds", "When damage was last found in its files.", lambda s: s.last_damage, plain=True
     ),
 )
-_OF_DAEMON: tuple[tuple[str, str, str, Callable[[DaemonFigures], Values]], ...] = (
-    ("build_info", "version", "The version of stepwatch.", lambda d: {d.version: 1}),
-    ("read_bytes_total", "", "Bytes read from captures.", lambda d: d.bytes_read),
-    ("records_total", "format", "Records decoded.", lambda d: d.records),
-    ("decode_errors_total", "format", "Damaged records, and missing or unreadable files.", lambda d: d.decode_errors),
-    ("failures_total", "", "Times that a capture could not be processed or written.", lambda d: d.failures),
-    ("lag_seconds", "", "The longest that any open capture has gone without being read.", lambda d: d.lag_seconds),
-    ("captures", "state", "Captures in the watched folders.", lambda d: d.captures),
+_OF_DAEMON: tuple[_Family[DaemonFigures], ...] = (
+    _Family("build_info", "The version of stepwatch.", lambda d: {d.version: 1}, ("version",)),
+    _Family("read_bytes_total", "Bytes read from captures.", lambda d: d.bytes_read),
+    _Family("records_total", "Records decoded.", lambda d: d.records, ("format",)),
+    _Family("decode_errors_total", "Damaged records and missing files.", lambda d: d.decode_errors, ("format",)),
+    _Family("failures_total", "Times that a capture could not be processed or written.", lambda d: d.failures),
+    _Family("lag_seconds", "The longest that a live capture has gone unread.", lambda d: d.lag_seconds, plain=True),
+    _Family("captures", "Captures in the watched folders.", lambda d: d.captures, ("state",)),
 )
 
 
-def families(all_series: Sequence[Series], daemon: DaemonFigures) -> Iterator[Metric]:
-    for name, label, help, value in _OF_SERIES:
-        yield _family(name, help, Labels._fields, label, ((series.labels, value(series)) for series in all_series))
+def families(all_series: Sequence[Series], daemon: DaemonFigures, now: float) -> Iterator[Metric]:
+    for family in _OF_SERIES:
+        yield family.build(Labels._fields, ((series.labels, _At(series, now)) for series in all_series))
     durations = HistogramMetricFamily("stepwatch_step_duration_seconds", "The steps' lengths.", labels=Labels._fields)
-    ranks = GaugeMetricFamily("stepwatch_rank_info", "What is learnt late.", labels=Labels._fields + RankInfo._fields)
+    labels = *Labels._fields, *RankInfo._fields, "peers"
+    ranks = GaugeMetricFamily("stepwatch_rank_info", "What is learnt late.", labels=labels)
     bounds = [*(str(float(bound)) for bound in DURATION_BUCKETS), "+Inf"]
     for series in all_series:
         buckets = list(zip(bounds, accumulate(series.bucket_counts), strict=True))
         durations.add_metric(series.labels, buckets, series.duration_ns / SECOND)
-        ranks.add_metric(series.labels + series.info, 1)
+        ranks.add_metric([*series.labels, *series.info, series.peers], 1)
     yield from (durations, ranks)
-    for name, label, help, own in _OF_DAEMON:
-        yield _family(name, help, (), label, [((), own(daemon))])
-
-
-def _family(
-    name: str, help: str, shared: Sequence[str], label: str, samples: Iterable[tuple[Sequence[str], Values]]
-) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"stepwatch_{name}", help, labels=[*shared, label] if label else shared)
-    for labels, values in samples:
-        if isinstance(values, Mapping):
-            for key, value in values.items():
-                family.add_metric([*labels, key], value)
-        elif values is not None:
-            family.add_metric(labels, values)
-    return family
+    for own in _OF_DAEMON:
+        yield own.build((), [((), daemon)])

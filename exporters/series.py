@@ -1,11 +1,19 @@
 """The figures of one run, worker and device, across all its captures."""
 
 from bisect import bisect_left
+from collections import Counter, deque
+from itertools import count
+from statistics import median_low
 from typing import NamedTuple
 
+from ..stream.baseline import figures_of
 from ..stream.columns import SECOND
+from ..stream.monitor import Monitor
 from ..stream.results import PHASES, Finished, Step
-from ..stream.window import Window
+from .activity import Activity
+from .recent import LEAST_STEPS, Recent
+from .spike_counts import SpikeCounts
+from .work import Work
 
 _EACH_DECADE = 10, 15, 20, 30, 50, 70
 DURATION_BUCKETS = (
@@ -16,6 +24,10 @@ DURATION_BUCKETS = (
     300,
     1000,
 )
+SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_kernels"
+OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
+
+_spike_ids = count(1)
 
 
 class Labels(NamedTuple):
@@ -31,31 +43,72 @@ class RankInfo(NamedTuple):
     version: str = ""
 
 
+class Arrival(NamedTuple):
+    """Times are Unix seconds."""
+
+    now: float
+    written_at: float  # stands in for the end of a step that has no date
+    is_old: bool  # it was on disk before the daemon started, and must fire nothing
+
+
 class Series:
-    def __init__(self, labels: Labels, window_steps: int) -> None:
+    def __init__(self, labels: Labels, window_steps: int, quiet_seconds: float) -> None:
         self.labels = labels
         self.info = RankInfo()
-        self.window = Window(window_steps)
-        self.steps = 0
+        self.monitor = Monitor(window_steps)
+        self.activity = Activity(quiet_seconds)
+        self.spikes, self.recent, self.work = SpikeCounts(), Recent(), Work()
+        self.steps = self.incomplete_steps = 0
         self.bucket_counts = [0] * (len(DURATION_BUCKETS) + 1)
         self.duration_ns = 0
         self.phase_ns = dict.fromkeys(PHASES if labels.device else (), 0)
+        self.sums: Counter[str] = Counter()  # of those in SUMMED that have been known
         self.last = Step()
-        self.last_end = 0.0
+        self.last_end = self._last_set = 0.0
+        self.last_damage: float | None = None
+        self.has_live_steps = False
+        self._programs: deque[tuple[bool, int]] = deque(maxlen=LEAST_STEPS)
+
+    @property
+    def peers(self) -> str:
+        """Ranks of a run with the same value do the same work. A long window says its stage only at its end."""
+        if self.info.stage:
+            return f"stage {self.info.stage}"
+        if any(in_pipeline for in_pipeline, _ in self._programs):
+            return f"{median_low(kernels for _, kernels in self._programs)} kernels"
+        return "all" if self._programs else ""
 
     def learn(self, info: RankInfo) -> None:
         """A new window says nothing of its rank until it stops, so what its predecessor said stands."""
         self.info = RankInfo(*(new or old for new, old in zip(info, self.info, strict=True)))
 
-    def count(self, finished: Finished, written_at: float) -> None:
-        """Everything but the phase counters. `written_at` stands in for the end of a step that has no date."""
-        step = finished.step
+    def restart(self) -> None:
+        """Another process takes the series over."""
+        self.monitor.detector.restart()
+        self.activity.restart()
+
+    def count(self, finished: Finished, arrival: Arrival) -> None:
+        """Everything but the phase counters."""
+        step, links, _ = finished
         self.steps += 1
+        self.incomplete_steps += not step.complete
+        self.sums.update({name: value for name in SUMMED if (value := getattr(step, name)) is not None})
         if step.duration_ns is not None:
             self.bucket_counts[bisect_left(DURATION_BUCKETS, step.duration_ns / SECOND)] += 1
             self.duration_ns += step.duration_ns
-        end = written_at if step.start_ns is None else (step.start_ns + (step.duration_ns or 0)) / SECOND
-        # An old capture may be read after a newer one.
-        if end >= self.last_end:
-            self.last, self.last_end = step, end
-            self.window.add(finished)
+        if links and step.kernels is not None:
+            self.work.add(links)
+        end = arrival.written_at if step.start_ns is None else (step.start_ns + (step.duration_ns or 0)) / SECOND
+        if end < self.last_end and arrival.is_old:
+            return
+        if end >= self.last_end or arrival.now > self._last_set + OVERTAKING_SECONDS:
+            self.last, self.last_end, self._last_set = step, end, arrival.now
+        if step.phases():
+            self._programs.append((bool(step.bubble_ns), step.kernels or 0))
+        self.recent.add(figures_of(step), arrival.now)
+        verdict, spike = self.monitor.add(finished, end)
+        if spike:
+            spike.id = next(_spike_ids)
+        self.has_live_steps |= not arrival.is_old
+        if verdict.normal and not arrival.is_old:
+            self.spikes.add(spike, arrival.now)

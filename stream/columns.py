@@ -32,6 +32,7 @@ class OpKind(IntEnum):
     SEND = 6  # the moment a thread hands work to another
     ENQUEUE = 7
     DEQUEUE = 8
+    GC = 9
 
 
 class TaskFlag:
@@ -42,6 +43,7 @@ class TaskFlag:
     UNNAMED = 16  # ran on an AI core with no host record, so the vendor does not count it as computing
     COLLECTIVE = 32
     BUBBLE = 64
+    UNEXPLAINED_WAIT = 256  # a wait for a peer with no launch call, which may be part of a collective
     UNFINISHED = 128  # a lost task that was still due when the files ended
 
 

@@ -41,6 +41,7 @@ class Engine:
         self.framework = FrameworkReader(self.store, self.settings.counter_mhz)
         self.prof: ProfReader | None = None
         self.steps: dict[int | None, Steps] = {}
+        self.incomplete_steps = 0
         self._tallies: dict[int, RunningTally] = {}
 
     @property
@@ -59,7 +60,9 @@ class Engine:
 
     @property
     def host_info(self) -> Info | None:
-        return self.prof.host_control.info if self.prof else None
+        """Each of a PROF folder's sides says the same about the host."""
+        controls = (self.prof.host_control, *self.prof.device_controls.values()) if self.prof else ()
+        return next((control.info for control in controls if control.info), None)
 
     @property
     def devices(self) -> list[int | None]:
@@ -116,9 +119,9 @@ class Engine:
             if final or (self.framework.settled and not (self.prof and self.prof.expects_devices)):
                 yield from self._close(None, final)
             return
-        # Ticks without an anchor cannot be set against the device's times.
-        has_marks = bool(len(store.marks) and store.clock and store.clock.dated)
         for device, timeline in sorted(store.devices.items()):
+            # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
+            has_marks = bool(store.clock and store.clock.dated and timeline.was_recording(*store.marks.extent()))
             # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
             if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
                 yield from self._close(device, final)
@@ -132,6 +135,7 @@ class Engine:
         if device not in self.steps:
             self.steps[device] = Steps(store, device, timeline, self.settings.keep_links)
         for batch in self.steps[device].close(final, on_device):
+            self.incomplete_steps += sum(not finished.step.complete for finished in batch)
             yield from batch
             yield None
         if final and not len(timeline.marks if timeline and on_device else store.marks):
@@ -139,4 +143,5 @@ class Engine:
             span = (
                 host_span(store, calls) if device is None else device_span(store, device, store.devices[device], calls)
             )
+            self.incomplete_steps += bool(span and not span.complete)
             yield Finished(span) if span else None

@@ -1,6 +1,7 @@
 """Why a capture gives fewer figures than it could, and what to change."""
 
 from .engine import Engine
+from .formats.msprof.dictionary import name_hash
 from .steps import NO_CLOCK
 
 _SWITCHES = {
@@ -10,10 +11,17 @@ _SWITCHES = {
 }
 
 
-def notes(engine: Engine, framework: str | None) -> list[str]:
+def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
     """`framework` is who wrote the capture, if that is known."""
     store, found = engine.store, []
-    if engine.framework.ops is None and (framework or engine.framework.info):
+    if not final:
+        return _awaited(engine, framework)
+    is_unreadable = any(
+        "op_range" in problem.file or problem.file == "FRAMEWORK/" for problem in store.problems.listed()
+    )
+    if not any(store.records.values()) and not store.problems.listed():
+        found.append("it holds no raw records")
+    if engine.framework.ops is None and (framework or engine.framework.info) and not is_unreadable:
         found.append(f"op_range is missing, so there are no host ops or step marks: {_switch(engine, framework)}")
     elif store.clock and not store.clock.timed:
         found.append(NO_CLOCK)
@@ -24,6 +32,23 @@ def notes(engine: Engine, framework: str | None) -> list[str]:
         for device, timeline in sorted(store.devices.items())
         if not len(timeline.tasks)
     ]
+    groups = engine.framework.metadata.parallel_group_info if engine.framework.metadata else {}
+    bubbling = {store.strings[group] for timeline in store.devices.values() for group in timeline.pipeline_groups}
+    found += [
+        f"sends in {key} count as bubble, but it is a {group.group_name} group: add it to not_pipeline_groups"
+        for key, group in groups.items()
+        if bubbling and not group.group_name.startswith("pp") and str(name_hash(key)) in bubbling
+    ]
+    return found
+
+
+def _awaited(engine: Engine, framework: str | None) -> list[str]:
+    store = engine.store
+    found = [NO_CLOCK] if store.clock and not store.clock.timed else []
+    if framework and not len(store.marks):
+        found.append("no step mark has landed yet: op_range is written in bursts, and at stop")
+    if any(not len(timeline.tasks) for timeline in store.devices.values()):
+        found.append("no device data has landed yet: it is written 2 MiB at a time, and at stop")
     return found
 
 

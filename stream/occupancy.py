@@ -19,6 +19,7 @@ class Occupancy(NamedTuple):
     compute: Intervals
     pipeline: Intervals
     collective: Intervals  # the pipeline's transfers included
+    waits: Intervals  # those that nothing explains
     unlaunched: Array  # the kernels that start here and have no launch
 
 
@@ -29,6 +30,7 @@ class Phases(NamedTuple):
     communication: Array
     bubble: Array
     overlapped: Array
+    unexplained: Array  # the part of the free time that may be communication
     unlaunched: Array
     unnamed: Array
 
@@ -44,21 +46,29 @@ def occupancy(timeline: Timeline, low: int, high: int, unnamed: bool) -> Iterato
                 (tasks, computes),
                 (collectives, flagged(collectives, TaskFlag.BUBBLE)),
                 (collectives, np.ones(len(collectives), bool)),
+                (tasks, flagged(tasks, TaskFlag.UNEXPLAINED_WAIT)),
             )
         )
         unlaunched = computes & (tasks["launch"] == NO_TIME) & (tasks["start"] >= first) & (tasks["start"] < last)
-        yield Occupancy(first, last, next(sets), next(sets), next(sets), pick(tasks, unlaunched))
+        yield Occupancy(first, last, next(sets), next(sets), next(sets), next(sets), pick(tasks, unlaunched))
 
 
 def phases(timeline: Timeline, starts: Array, ends: Array) -> Phases:
     edges = np.concatenate((starts, ends))
-    totals = np.zeros((6, len(edges)), np.int64)
+    totals = np.zeros((7, len(edges)), np.int64)
     for piece in occupancy(timeline, int(edges.min()), int(edges.max()), unnamed=True):
         sets = piece.compute, piece.compute.union(piece.pipeline), piece.compute.union(piece.collective)
-        totals[:4] += [each.length_before(edges) for each in (*sets, piece.collective)]
+        totals[:5] += [each.length_before(edges) for each in (*sets, piece.collective, sets[2].union(piece.waits))]
         kernels = piece.unlaunched, pick(piece.unlaunched, flagged(piece.unlaunched, TaskFlag.UNNAMED))
-        totals[4:] += [np.sort(each["start"]).searchsorted(edges) for each in kernels]
-    compute, with_pipeline, busy, collective, unlaunched, unnamed = totals[:, len(starts) :] - totals[:, : len(starts)]
+        totals[5:] += [np.sort(each["start"]).searchsorted(edges) for each in kernels]
+    compute, with_pipeline, busy, collective, waiting, *kernel_counts = (
+        totals[:, len(starts) :] - totals[:, : len(starts)]
+    )
     return Phases(
-        compute, busy - with_pipeline, with_pipeline - compute, compute + collective - busy, unlaunched, unnamed
+        compute,
+        busy - with_pipeline,
+        with_pipeline - compute,
+        compute + collective - busy,
+        waiting - busy,
+        *kernel_counts,
     )

@@ -9,11 +9,17 @@ from .columns import Array, columns
 PHASES = "compute", "communication", "bubble", "free"
 
 # A kernel or collective with the framework op that launched it. Times are on the host's clock.
-LINK = columns(i8="start end launch", u8="bytes", u4="name op_type op stream", u2="flags")
+LINK = columns(i8="start end launch op_start", u8="bytes", u4="name op_type op op_thread stream", u2="flags")
+HOST_RANGE = columns(i8="start end", u4="thread name", u1="kind")
 
 
 class Links(NamedTuple):
+    """A step's work on the device, and the host's ranges that began in its mark."""
+
+    start: int
+    end: int
     rows: Array
+    host: Array
     names: dict[int, str]  # of the ids in `name`, `op_type` and `op`
 
 
@@ -47,6 +53,11 @@ class Step(msgspec.Struct, kw_only=True):
 class Finished(NamedTuple):
     step: Step
     links: Links | None = None
+    is_first: bool = False  # in its window
+
+
+def row_count(finished: Finished) -> int:
+    return len(finished.links.rows) + len(finished.links.host) if finished.links else 0
 
 
 class Tally(NamedTuple):

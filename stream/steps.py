@@ -10,11 +10,12 @@ from .links import drained_at
 from .occupancy import Phases, phases
 from .ownership import OWNED, Ownership
 from .results import PHASES, Finished, Step
+from .step_links import LinkCollector
 from .store import Store, Timeline
 from .table import Table
 
 BATCH_MARKS = 512
-BATCH_ROWS = 131_072
+BATCH_ROWS = 65_536
 MAX_LOST_SHARE = 0.01  # beyond this, phases would be a guess
 LAUNCH_MARGIN_NS = MILLISECOND  # how much the clock offset may grow with the next launch
 
@@ -23,6 +24,8 @@ NO_CLOCK = "op_range counts ticks and the capture has no clock anchor: state the
 CUT_SHORT = "the files end before this step's tasks do"
 LOST = "tasks were launched that the device's log lacks"
 UNNAMED = "kernels ran that the host's records lack"
+UNLINKED = "the host's launch records are missing, so waits for peers cannot be told from free time"
+NOT_RECORDED = "the device was not being profiled during this step"
 DAMAGED = "some of this step's op_range records are damaged"
 
 # What the final files need of a step. `start` and `end` are on the host's clock; device time + `offset` is too.
@@ -55,13 +58,17 @@ class Steps:
 
     def _close_batch(self, all_marks: Table, final: bool) -> list[Finished]:
         marks = all_marks.read(len(self.table), len(self.table) + BATCH_MARKS)
-        timeline, ownership = self._timeline, None
+        timeline, owned = self._timeline, np.zeros(len(marks), OWNED)
+        clock = Clock() if self.on_device else self._store.clock or Clock()
+        links = LinkCollector(self._store) if self._keep_links and clock.timed else None
         if timeline:
-            marks, until = (self._fitting(timeline, marks), None) if self.on_device else self._launched(marks, final)
+            marks, until = (self._fitting(marks), None) if self.on_device else self._launched(marks, final)
             if not len(marks):
                 return []
-            ownership = Ownership(self._store, timeline, marks, until, self._keep_links)
-        owned = ownership.totals if ownership else np.zeros(len(marks), OWNED)
+            owned = Ownership(self._store, timeline, marks, until, links).totals
+        else:
+            marks = self._fitting(marks)
+            owned = owned[: len(marks)]
         rows = self._place(marks, owned)
         worked = (marks["work_ops"] + owned["work"] + owned["lost"] > 0) | self.on_device
         count = len(marks) - self._is_trailing(all_marks, marks, worked)
@@ -73,27 +80,30 @@ class Steps:
         if not count:
             return []
         rows, marks, owned = rows[:count], marks[:count], owned[:count]
-        steps = self._host_steps(rows, marks)
+        steps = self._host_steps(rows, marks, clock)
         if timeline:
             self._add_device_figures(timeline, steps, rows, owned)
         for phase in PHASES:
             rows[phase] = [-1 if (ns := getattr(step, f"{phase}_ns")) is None else ns for step in steps]
         self.table.append(rows)
         self._end, self._offset, self._had_work = int(rows["end"][-1]), int(rows["offset"][-1]), worked[count - 1]
-        offsets = np.pad(rows["offset"], (0, len(worked) - count))
-        return list(map(Finished, steps, ownership.links(offsets) if ownership else [None] * count))
+        with_host = not self.on_device or bool(self._store.clock and self._store.clock.dated)
+        kept = links.split(rows, with_host) if links else [None] * count
+        return list(map(Finished, steps, kept, (marks["index"] == 0).tolist()))
 
-    @staticmethod
-    def _fitting(timeline: Timeline, marks: Array) -> Array:
-        while len(marks) > 1 and timeline.tasks.most_rows(int(marks["start"][0]), int(marks["end"][-1])) > BATCH_ROWS:
-            marks = marks[: len(marks) // 2]
+    def _fitting(self, marks: Array) -> Array:
+        """As many of the marks as can be worked on at once."""
+        tables = [self._timeline.tasks] if self._timeline else []
+        for table in tables + [self._store.ops] * self._keep_links:
+            while len(marks) > 1 and table.most_rows(int(marks["start"][0]), int(marks["end"][-1])) > BATCH_ROWS:
+                marks = marks[: len(marks) // 2]
         return marks
 
     def _launched(self, marks: Array, final: bool) -> tuple[Array, int]:
         """The marks whose tasks have all ended, and the last of their launches."""
         assert self._timeline
         horizon = min(self._timeline.launched_until, self._store.handoffs_until)
-        marks = self._fitting(self._timeline, marks[: leading(marks["end"] < horizon)])
+        marks = self._fitting(marks[: leading(marks["end"] < horizon)])
         if not len(marks):
             return marks, NO_TIME
         drained = drained_at(self._store, marks, final)
@@ -126,8 +136,7 @@ class Steps:
         is_brief = (last["end"] - last["start"]) * 10 < previous["end"] - previous["start"]
         return bool(is_brief or (worked[-2] if len(marks) > 1 else self._had_work))
 
-    def _host_steps(self, rows: Array, marks: Array) -> list[Step]:
-        clock = Clock() if self.on_device else self._store.clock or Clock()
+    def _host_steps(self, rows: Array, marks: Array, clock: Clock) -> list[Step]:
         columns = (
             *(rows[name] for name in ("number", "start", "end")),
             marks["ops"],
@@ -159,11 +168,18 @@ class Steps:
             place, totals = dict(zip(STEP.names or (), row, strict=True)), dict(zip(names, own, strict=True))
             killed = timeline.recorded_until != NEVER and not self.on_device
             step.cut_short = killed and (totals["unfinished"] > 0 or place["mark_end"] > timeline.recorded_until)
-            if add_phases(step, timeline, Phases(*found), totals):
+            if not (totals["tasks"] or timeline.was_recording(place["mark_start"], place["mark_end"])):
+                step.complete, step.missing = False, NOT_RECORDED
+            elif add_phases(step, timeline, Phases(*found), totals):
                 step.clock_offset_ns = place["offset"]
                 step.preparing_ns = (
                     max(0, totals["first"] + place["offset"] - place["start"]) if totals["tasks"] else None
                 )
+
+
+def hides_collectives(kernels: int, linked: int, unexplained_ns: int, duration_ns: int) -> bool:
+    """Only the host's records make tasks a collective. Kernels without a launch show that those are missing."""
+    return kernels - linked > MAX_LOST_SHARE * kernels and unexplained_ns > MAX_LOST_SHARE * duration_ns
 
 
 def add_phases(step: Step, timeline: Timeline, found: Phases, totals: dict[str, int]) -> bool:
@@ -177,6 +193,9 @@ def add_phases(step: Step, timeline: Timeline, found: Phases, totals: dict[str, 
     if unfinished or totals["lost"] or found.unnamed:
         step.complete, step.missing = False, CUT_SHORT if unfinished else LOST if totals["lost"] else UNNAMED
     if unfinished or totals["lost"] > MAX_LOST_SHARE * totals["work"]:
+        return False
+    if hides_collectives(step.kernels, step.linked_kernels, int(found.unexplained), step.duration_ns or 0):
+        step.complete, step.missing = False, UNLINKED
         return False
     step.compute_ns, step.communication_ns, step.bubble_ns, step.overlapped_ns = map(int, found[:4])
     step.free_ns = (step.duration_ns or 0) - sum(map(int, found[:3]))

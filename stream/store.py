@@ -40,10 +40,16 @@ class Timeline:
         self.launched_until = NO_TIME  # every task launched before this host time is in the tables
         self.started_until = NO_TIME  # so is all computing and communication that began before this device time
         self.recorded_until = NEVER  # where the host's records stop, if the capture was cut short
+        self.recording = NO_TIME, NEVER  # when the profiler was on, as far as its control files say
         self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis
         self.kernels = self.linked_kernels = 0
         self.detailed = False  # kernels have types and shapes, as from Level1 on
+        self.pipeline_groups: set[int] = set()  # the names of the groups whose transfers count as bubble
         self.lead = 0  # the most that any task appeared to start before its launch
+
+    def was_recording(self, start: int, end: int) -> bool:
+        """At any time from `start` to `end`."""
+        return start <= end and start <= self.recording[1] and end >= self.recording[0]
 
     def add_tasks(self, tasks: Array) -> None:
         self.tasks.append(tasks)
@@ -57,6 +63,7 @@ class Timeline:
     def add_collectives(self, collectives: Array) -> None:
         self.collectives.append(collectives)
         self._widen(collectives)
+        self.pipeline_groups.update(collectives["group"][flagged(collectives, TaskFlag.BUBBLE)].tolist())
 
     def _widen(self, rows: Array) -> None:
         self.bounds = int(rows["start"].min(initial=self.bounds[0])), int(rows["end"].max(initial=self.bounds[1]))
@@ -75,6 +82,7 @@ class Store:
         self.clock: Clock | None = None  # the framework's
         self.ops = Table(spool, OP)
         self.queue_ops = Table(spool, OP)  # torch's enqueue and dequeue ranges
+        self.pauses = Table(spool, OP)  # garbage collections
         self.cpu_kernels = Table(spool, SPAN)
         self.annotations = Table(spool, SPAN)  # mstx on the host
         self.marks = Table(spool, MARK)

@@ -7,7 +7,7 @@ from .columns import NEVER, NO_TIME, TaskFlag, flagged
 from .delayed import SIBLING_SECONDS, Delayed
 from .occupancy import Phases, phases
 from .results import PHASES, Step, Tally
-from .steps import CUT_SHORT, MAX_LOST_SHARE, NO_CLOCK, NO_DEVICE, add_phases
+from .steps import CUT_SHORT, MAX_LOST_SHARE, NO_CLOCK, NO_DEVICE, add_phases, hides_collectives
 from .store import Store, Timeline
 
 
@@ -19,7 +19,7 @@ class RunningTally:
         self._totals = dict.fromkeys(PHASES, 0)
         self._until = NO_TIME
         self._known_until = Delayed(SIBLING_SECONDS, NO_TIME)  # marks may be about to land
-        self._tasks = self._lost = 0
+        self._tasks = self._lost = self._kernels = self._linked = 0
 
     def advance(self, now: float | None, final: bool) -> Tally | None:
         timeline = self._timeline
@@ -32,9 +32,12 @@ class RunningTally:
         lost = sum(int((~flagged(rows, TaskFlag.UNFINISHED)).sum()) for rows in timeline.lost.blocks(self._lost))
         is_sound = lost <= MAX_LOST_SHARE * (len(timeline.tasks) - self._tasks)
         self._until, self._tasks, self._lost = high, len(timeline.tasks), len(timeline.lost)
-        if not is_sound:
+        kernels, linked = timeline.kernels - self._kernels, timeline.linked_kernels - self._linked
+        self._kernels, self._linked = timeline.kernels, timeline.linked_kernels
+        found = phases(timeline, np.array([low]), np.array([high]))
+        if not is_sound or hides_collectives(kernels, linked, int(found.unexplained[0]), high - low):
             return None
-        busy = [int(each[0]) for each in phases(timeline, np.array([low]), np.array([high]))[:3]]
+        busy = [int(each[0]) for each in found[:3]]
         for phase, ns in zip(PHASES, (*busy, high - low - sum(busy)), strict=True):
             self._totals[phase] += ns
         return Tally(self._device, dict(self._totals))

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from .results import Finished
+from .results import Finished, row_count
 
-MAX_LINKS = 250_000  # 12 MB
+MAX_ROWS = 250_000  # of links and host ranges: about 10 MB
 
 
 class Window:
@@ -18,17 +18,13 @@ class Window:
 
     def add(self, finished: Finished) -> None:
         self._linked.append(finished)
-        self._links += _link_count(finished)
-        while self._links > MAX_LINKS or len(self._linked) > self._size:
+        self._links += row_count(finished)
+        while (self._links > MAX_ROWS and len(self._linked) > 1) or len(self._linked) > self._size:
             oldest = self._linked.popleft()
-            self._links -= _link_count(oldest)
-            self._bare.append(Finished(oldest.step))
+            self._links -= row_count(oldest)
+            self._bare.append(oldest._replace(links=None))
         while len(self._bare) + len(self._linked) > self._size:
             self._bare.popleft()
 
     def steps(self) -> list[Finished]:
         return [*self._bare, *self._linked]
-
-
-def _link_count(finished: Finished) -> int:
-    return len(finished.links.rows) if finished.links else 0

@@ -8,7 +8,7 @@ from test_simulator import MODES
 from stepwatch.stream.columns import TaskFlag
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import LAYOUTS, Job
-from stepwatch.stream.window import MAX_LINKS, Window
+from stepwatch.stream.window import MAX_ROWS, Window
 from support.engine import figures, files_of, live, one_pass, progress_of, simulated
 
 BURSTY = {"kernel_ns": 4_000_000, "slice_bytes": 8192, "queue_records": 200, "steps": 8}
@@ -32,7 +32,7 @@ def test_every_layout_gives_steps_and_links_kernels_to_ops(name):
     writes, truth = simulated(Job(framework=layout.framework, layout=name, details=True, run_ahead=1))
     found = [each for each in progress_of(files_of(writes), keep_links=True) if isinstance(each, Finished)]
     assert figures(each.step for each in found) == figures(truth)
-    for step, (rows, names) in found:
+    for step, (_, _, rows, _, names), _ in found:
         kernels = rows[rows["flags"] & TaskFlag.COMPUTE != 0]
         assert len(kernels) == step.kernels
         matmuls = {names[row["op"]] for row in kernels if "MatMul" in names[row["name"]]}
@@ -80,10 +80,10 @@ def test_no_marks_give_one_unnumbered_span():
 
 
 def test_the_window_is_bounded_in_steps_and_in_links():
-    step, links = next(
+    step, links, _ = next(
         e for e in progress_of(files_of(simulated(Job())[0]), keep_links=True) if isinstance(e, Finished)
     )
-    large = Finished(step, links._replace(rows=links.rows[:1].repeat(MAX_LINKS // 3)))
+    large = Finished(step, links._replace(rows=links.rows[:1].repeat(MAX_ROWS // 3), host=links.host[:0]))
     window = Window(5)
     for _ in range(9):
         window.add(large)

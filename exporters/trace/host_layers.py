@@ -14,7 +14,7 @@ from .events import FIRST_EXTRA_THREAD, Process
 from .scopes import Scopes
 
 ANNOTATION_THREADS = FIRST_EXTRA_THREAD * 3 // 2
-_CATEGORIES = {OpKind.FRAME: "python_function", OpKind.ENQUEUE: "enqueue", OpKind.DEQUEUE: "dequeue"}
+_CATEGORIES = {OpKind.FRAME: "python_function", OpKind.ENQUEUE: "enqueue", OpKind.DEQUEUE: "dequeue", OpKind.GC: "gc"}
 
 
 def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None:
@@ -28,10 +28,10 @@ def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None
 def framework_layer(store: Store, process: Process, is_torch: bool, shift: int) -> Iterator[None]:
     categories = np.array([_CATEGORIES.get(kind, "cpu_op" if is_torch else None) for kind in OpKind], object)
     flow = ("enqueue_to_dequeue", "async_task_queue") if is_torch else ("mindspore_to_self", "async_mindspore")
-    for low, high in slices(NO_TIME + 1, NEVER, store.ops, store.queue_ops):
-        ops = store.ops.starting(low, high)
-        if len(store.queue_ops):
-            ops = join((ops, store.queue_ops.starting(low, high)), OP)
+    tables = [table for table in (store.ops, store.queue_ops, store.pauses) if len(table)]
+    for low, high in slices(NO_TIME + 1, NEVER, *tables):
+        ops = join((table.starting(low, high) for table in tables), OP)
+        if len(tables) > 1:
             ops = ops.take(by_start(ops["start"], ops["end"]))
         start, names = ops["start"] + shift, store.strings.texts(ops["name"])
         args = _torch_args(store, ops) if is_torch else stored_args(store, ops["detail"])

@@ -11,6 +11,7 @@ from ..store import Store
 from . import mindspore_names
 from .cpu_ops import CpuOpsReader
 from .documents import Documents
+from .gc_record import GcReader
 from .msprof.control import Control
 from .op_mark import OpMarkReader
 from .op_range import OpRangeReader
@@ -18,7 +19,7 @@ from .profiler_info import Metadata, ProfilerInfo
 
 FILE = re.compile(
     r"FRAMEWORK/(?P<op_range>(?:mindspore|torch)\.op_range|op_range_(?P<rank1>[0-9]{1,9}))|"
-    r"FRAMEWORK/(?P<op_mark>torch\.op_mark)|"
+    r"FRAMEWORK/(?P<op_mark>torch\.op_mark)|FRAMEWORK/(?P<gc_record>torch\.gc_record)|"
     r"(?:FRAMEWORK/)?(?P<cpu_ops>cpu_op_execute_timestamp_(?P<rank2>[0-9]{1,9})\.txt)|"
     r"(?P<info>profiler_info(?:_(?P<rank3>[0-9]{1,9}))?\.json)|(?P<metadata>profiler_metadata\.json)"
 )
@@ -43,7 +44,7 @@ class FrameworkReader:
         self.inboxes: dict[str, Inbox] = {}
         self._store, self._counter_mhz = store, counter_mhz
         self._queue: OpMarkReader | None = None
-        self._readers: list[OpRangeReader | OpMarkReader | CpuOpsReader] = []
+        self._readers: list[OpRangeReader | OpMarkReader | GcReader | CpuOpsReader] = []
         self._changed: dict[str, bool] = {}  # whether each is profiler_info
         self._clocks: list[Clock] = []
         self._begun = Delayed(SIBLING_SECONDS)
@@ -60,7 +61,7 @@ class FrameworkReader:
             self._changed[name] = bool(file["info"])
             return
         if name not in self.inboxes:
-            format = next(format for format in ("op_range", "op_mark", "cpu_ops") if file[format])
+            format = next(format for format in ("op_range", "op_mark", "gc_record", "cpu_ops") if file[format])
             self._open(self.inboxes.setdefault(name, Inbox(name, format, self._store.spool, self._store.problems)))
             self.name = "torch_npu" if "torch." in name else "mindspore"
             self.rank = rank_in(file) if self.rank is None else self.rank
@@ -108,6 +109,8 @@ class FrameworkReader:
             self.came_late |= self.settled
             self._queue, self._store.handoffs_until = OpMarkReader(inbox, self._store), NO_TIME
             self._readers.append(self._queue)
+        elif inbox.format == "gc_record":
+            self._readers.append(GcReader(inbox, self._store))
         else:
             self.has_cpu_ops = True
             self._readers.append(CpuOpsReader(inbox, self._store))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..clock import Clock, nearest
-from ..columns import OP, OpKind, pick
+from ..columns import NO_TIME, OP, Array, OpKind, pick
 from ..inbox import Inbox, Piece
+from ..problems import Damage
 from ..store import Store
 from . import mindspore_names
 from .tlv import Fields, Layout, TlvReader
@@ -56,6 +57,7 @@ class OpRangeReader:
         self._store = store
         self._clock: Clock | None = None
         self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=4)
+        self._last_mark = NO_TIME
         self._is_torch = inbox.name.endswith("torch.op_range")
         store.strings.placeholders = mindspore_names.late_events(is_2_6_0=False)
 
@@ -87,7 +89,18 @@ class OpRangeReader:
         # A hand-off's end is read before its start.
         ops["end"] = np.maximum(clock.to_ns(records["end"] * sound), ops["start"])
         self._store.records[self.inbox.format] += len(ops)
+        self._demote_misplaced_marks(ops, np.flatnonzero(sound & (ops["kind"] == OpKind.MARK)), offsets)
         self._store.add_ops(pick(ops, sound), offsets[sound].searchsorted(np.append(holes, offsets[begun & ~sound])))
+
+    def _demote_misplaced_marks(self, ops: Array, marks: Array, offsets: Array) -> None:
+        starts = np.append(self._last_mark, ops["start"][marks])
+        self._last_mark = int(starts[-1])
+        if len(misplaced := marks[np.diff(starts) <= 0]):
+            ops["kind"][misplaced], inbox = OpKind.IDLE, self.inbox
+            cause = "this step mark is not later than the one before it, and makes no step"
+            inbox.problems.report(
+                inbox.name, int(offsets[misplaced[0]]), inbox.format, Damage.BAD_TIME, cause, len(misplaced)
+            )
 
     def _interpret(self, layout: RangeLayout, rest: bytes, fields: Fields) -> tuple[int, int, int, int]:
         is_frame, event = False, None

@@ -31,7 +31,8 @@ class Device:
         self._files = files
         self._ids = ids
         self._ledger = ledger
-        self._random = random.random
+        self._random, self._gauss = random.random, random.gauss
+        self._pace = 1.0
         self._subtasks = CHIPS[job.chip].subtasks
         self._expansion = expansion(job)
         self._groups = groups(job, rank)
@@ -45,6 +46,7 @@ class Device:
     def run(self, queue: list[Work], step: int, meetings: Meetings, slow: int = 0, bubble: int = 0) -> Iterator[None]:
         """Runs one step's work, yielding whenever it cannot go on until another rank has."""
         self.launched = Launched()
+        self._pace = self._gauss(1, self._job.jitter) if self._job.jitter else 1
         self._step, self._meetings, self._slow, self._bubble = step, meetings, slow, bubble
         self._kernels_left = sum(work.op.kind is Kind.KERNEL for work in (*queue, *self.graph))
         for op, at, tasks in queue:
@@ -85,7 +87,7 @@ class Device:
         return max(at, self._free.get(task.stream, 0) + _GAP)
 
     def _duration(self, op: Op) -> int:
-        return grain(max(US, self._job.kernel_ns * op.weight * (0.98 + 0.04 * self._random())))
+        return grain(max(US, self._job.kernel_ns * op.weight * self._pace * (0.98 + 0.04 * self._random())))
 
     def _task(self, task: Task, entry: Entry, start: int, end: int, *, swapped: bool = False) -> int:
         self._files.task(task, entry, start, end, swapped=swapped)

@@ -56,6 +56,8 @@ class Job:
     details: bool = False
     """Shapes, dtypes, stacks, flops and custom info in the framework's records."""
     mstx: bool = False
+    jitter: float = 0
+    """The standard deviation of each rank's speed from step to step, as a share."""
     faults: tuple[Fault, ...] = ()
     fault_every: int = 0
     """A random fault in about one step of this many."""

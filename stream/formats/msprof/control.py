@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from ...clock import Clock
+from ...columns import NEVER
 from ..documents import Documents
 
 ARM_COUNTER_MHZ = 100.0
@@ -48,6 +49,10 @@ class _Start(msgspec.Struct):
     monotonic_ns: Annotated[int, msgspec.Meta(ge=0, lt=2**60)] = msgspec.field(name="clockMonotonicRaw")
 
 
+class _End(msgspec.Struct):
+    unix_us: int | str = msgspec.field(default="", name="collectionTimeEnd")
+
+
 class _Sample(msgspec.Struct):
     stars_acsq_task: str = ""
     hwts_log: str = ""
@@ -72,7 +77,7 @@ class Control:
         self._documents, self._folder, self._device = documents, folder, device
         self.info: Info | None = None
         self.clock: Clock | None = None
-        self.start_ns = 0
+        self.start_ns, self.end_ns = 0, NEVER
         self.records_tasks = False
         self.ended = False
 
@@ -83,7 +88,9 @@ class Control:
         self.info = self._documents.json(self.path("info.json"), Info)
         sample = self._documents.json(self.path("sample.json"), _Sample) or _Sample()
         self.records_tasks = "on" in (sample.stars_acsq_task, sample.hwts_log)
-        self.ended = self._documents.json(self.path("end_info"), dict[str, object]) is not None
+        end = self._documents.json(self.path("end_info"), _End)
+        self.ended = end is not None
+        self.end_ns = int(end.unix_us) * 1000 if end and re.fullmatch("[0-9]{16}", str(end.unix_us)) else NEVER
         if self.info is None:
             return
         if self._device is None:

@@ -35,6 +35,7 @@ OVERLAP_NS = SECOND  # how long a task may go on after a later one of its stream
 NO_STREAM = 0xFFFF  # the 950 logs none
 PULL_ROWS = 4096
 MAX_PENDING = 262_144  # far more than the device's queues hold
+NOTIFY_WAITS = [kind for kind, name in DEVICE_TYPES.items() if name in ("NOTIFY_WAIT_SQE", "Notify Wait")]
 
 
 def has_role(rows: Array, role: int) -> Array:
@@ -109,6 +110,8 @@ class Matcher:
         self._fill(tasks, runs, unmatched=(own < 0) & (replayed < 0))
         replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
         self._retire(own, is_whole, tasks, later)
+        unlinked = np.flatnonzero(~flagged(tasks, TaskFlag.LINKED | TaskFlag.COLLECTIVE))
+        tasks["flags"][unlinked[np.isin(runs["type"][unlinked], NOTIFY_WAITS)]] |= TaskFlag.UNEXPLAINED_WAIT
         shown = (runs["hidden"] == 0) & (runs["end"] >= self.start_ns)
         return pick(tasks, shown), replay_numbers[shown], count
 

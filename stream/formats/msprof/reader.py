@@ -9,7 +9,7 @@ from ...clock import Clock
 from ...columns import NEVER, NO_TIME
 from ...inbox import Inbox
 from ...problems import Damage
-from ...store import Store
+from ...store import Store, Timeline
 from ..documents import Documents
 from .control import Control
 from .device import Device, Host
@@ -177,6 +177,10 @@ class ProfReader:
         for number in sorted(self.due_devices() | host.launches.devices.keys()):
             if number not in self._devices:
                 self._devices[number] = Device(number, host, self._store)
+            # Real captures have tasks a little outside these times, and edited ones far beyond them.
+            low, high = self.call_extent
+            recording = min(self.host_control.start_ns, low), max(self.host_control.end_ns, high)
+            self._devices[number].timeline.recording = recording
         for file, inbox in list(self._unopened):
             number = int(file["device"] or -1)
             if number >= 0 and (clock := self.device_controls[number].clock):
@@ -202,6 +206,13 @@ class ProfReader:
             if final:
                 reader.read(None)
 
+    def _report_absent_streams(self, timeline: Timeline) -> None:
+        formats = {inbox.format for inbox in self.inboxes.values()}
+        for stream, is_there in (("api_event", "api_event" in formats), ("task_track", self._has_tracks)):
+            if timeline.kernels and not is_there:
+                cause = f"kernels ran, but there is no {stream} slice to link them to their launches"
+                self._store.problems.report(f"{self.prefix}host/data", 0, stream, Damage.MISSING_FILE, cause)
+
     def _finish(self, host: Host) -> Iterator[None]:
         while host.launches.advance(final=True):
             yield
@@ -218,6 +229,7 @@ class ProfReader:
                 device.log.read(None, wide=False)
             while device.give_up():
                 yield
+            self._report_absent_streams(device.timeline)
             if not self.ended:
                 device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)
             if trace := self._step_traces.get(number):

@@ -1,0 +1,63 @@
+"""The token that guards /api/v1, and how the commands find a running daemon: both are files in its state folder."""
+
+import os
+import secrets
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+TOKEN, URL = "token", "url"
+_ANY_ADDRESS = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
+
+
+def own_token(state: Path) -> str:
+    """It stays the same across restarts, so that links keep working. Deleting the file changes it."""
+    with open(state / TOKEN, "a+", encoding="ascii", errors="ignore", opener=partial(os.open, mode=0o600)) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.seek(0)
+        if not (token := file.read().strip()):
+            file.write(token := secrets.token_urlsafe(24))
+        return token
+
+
+@contextmanager
+def announced(state: Path, url: str) -> Iterator[str]:
+    """Gives the URL by which this host reaches the daemon."""
+    for anywhere, loopback in _ANY_ADDRESS.items():
+        url = url.replace(anywhere, loopback)
+    (state / URL).write_text(url + "\n")
+    try:
+        yield url
+    finally:
+        (state / URL).unlink(missing_ok=True)
+
+
+class Client:
+    def __init__(self, state: Path) -> None:
+        try:
+            self.url, self._token = ((state / name).read_text().strip() for name in (URL, TOKEN))
+        except FileNotFoundError:
+            raise OSError(
+                0, "no daemon is running with this state folder; name another with --state", str(state)
+            ) from None
+        # No proxy may see the token.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(self, path: str) -> bytes:
+        request = urllib.request.Request(
+            f"{self.url}/api/v1/{path}", headers={"Authorization": f"Bearer {self._token}"}
+        )
+        try:
+            with self._opener.open(request, timeout=30) as response:
+                return bytes(response.read())
+        except urllib.error.URLError as error:
+            raise OSError(0, f"the daemon does not answer: {error.reason}", self.url) from None
+
+    def json(self, path: str) -> Any:
+        return msgspec.json.decode(self.get(path))

@@ -1,0 +1,127 @@
+"""`stepwatch explain`: the spikes of a running daemon or of finished captures, each with its cause."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import msgspec
+
+from ..exporters.series import Arrival, Labels, RankInfo, Series
+from ..exporters.trace.excerpt import excerpt
+from ..exporters.views import View, spike_view
+from ..stream.baseline import MIN_STEPS, STEP
+from ..stream.columns import SECOND
+from ..stream.explanation import spell
+from .access import Client
+from .analysis import Analysis
+from .analyze_command import report_capture, sources_under
+from .config import Config
+from .naming import window_order
+from .text import describe, printable
+
+
+class Found(NamedTuple):
+    view: View
+    trace: Callable[[], bytes]
+
+
+class Choice(NamedTuple):
+    run: str | None
+    rank: int | None
+    step: int | None
+
+    def admits(self, view: View) -> bool:
+        return all(wanted in (None, view[key]) for key, wanted in self._asdict().items())
+
+
+def from_daemon(client: Client) -> list[Found]:
+    return [
+        Found(view, partial(client.get, f"spikes/{view['id']}/trace")) for view in client.json("spikes")["spikes"][::-1]
+    ]
+
+
+class FromCaptures:
+    """Judges the captures' steps as the daemon would have."""
+
+    def __init__(self, paths: Sequence[Path], config: Config) -> None:
+        self._sources, self.all_well = sources_under(paths)
+        self._config = config
+        self._series: dict[Labels, Series] = {}
+        self._pids: dict[Labels, int | None] = {}
+
+    @property
+    def judged_any(self) -> bool:
+        return any(series.monitor.detector.normal for series in self._series.values())
+
+    def __iter__(self) -> Iterator[Found]:
+        analyses = (
+            Analysis(source, self._config, keep_links=True) for source in sorted(self._sources, key=window_order)
+        )
+        for analysis in analyses:
+            try:
+                yield from self._spikes(analysis)
+                self.all_well &= report_capture(analysis)
+            except OSError as error:
+                self.all_well = False
+                click.echo(printable(f"error: {describe(error)}"), err=True)
+
+    def _spikes(self, analysis: Analysis) -> Iterator[Found]:
+        reading, waiting = analysis.reading, dict[Labels, Found]()
+        for finished in analysis.finished():
+            step = finished.step
+            if step.step is None or step.cut_short:
+                continue
+            # Without a device, only the process tells two ranks of one host apart.
+            labels = Labels(reading.named.run, reading.worker or "", "" if step.device is None else str(step.device))
+            key = labels if labels.device else labels._replace(device=f"pid {reading.pid}")
+            if (series := self._series.get(key)) is None:
+                series = self._series[key] = Series(labels, 1, self._config.quiet_seconds)
+            if self._pids.setdefault(key, reading.pid) != reading.pid:
+                self._pids[key] = reading.pid
+                series.restart()
+            series.learn(RankInfo(*("" if each is None else str(each) for each in (reading.rank, reading.stage))))
+            series.count(finished, Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old=False))
+            # A spike waits for the next step, which belongs in its trace.
+            if key in waiting:
+                yield waiting.pop(key)
+            if (spikes := series.monitor.spikes) and spikes[-1].step is step:
+                waiting[key] = Found(spike_view(series, spikes[-1]), partial(excerpt, spikes[-1].around))
+        yield from waiting.values()
+
+
+def show_spikes(spikes: Iterable[Found], choice: Choice, as_json: bool, traces: Path | None) -> int:
+    """Returns how many there were."""
+    count = 0
+    for view, trace in filter(lambda found: choice.admits(found.view), spikes):
+        count += 1
+        if traces and view["has_trace"]:
+            traces.mkdir(0o700, parents=True, exist_ok=True)
+            path = traces / f"spike-{view['id']}-step-{view['step']}.json"
+            path.touch(0o600)
+            path.write_bytes(trace())
+            view["trace"] = printable(path)
+        click.echo(msgspec.json.encode(view) if as_json else _text(view))
+    return count
+
+
+def no_spikes(judged_any: bool) -> str:
+    too_few = f": a baseline takes {MIN_STEPS} timed steps, besides each window's first"
+    return "No spikes." if judged_any else f"No step could be judged{too_few}."
+
+
+def _text(view: View) -> str:
+    who = [f"{key} {view[key]}" for key in ("run", "rank", "worker", "device") if view[key] not in (None, "")]
+    kind = f"periodic, every {view['period']} steps" if view["period"] else "spike"
+    kind = "regression begins" if view["begins_regression"] else kind
+    when = datetime.fromtimestamp(view["time"]).strftime("%Y-%m-%d %H:%M:%S")
+    took = f"{spell(view['ns'][STEP])}, normally {spell(view['normal_ns'][STEP])}"
+    title = click.style(printable(f"Step {view['step']} of {', '.join(who)}: {took} ({kind}, {when})"), bold=True)
+    lines = [*view["lines"], *([f"trace: {view['trace']}"] if "trace" in view else [])]
+    return (
+        "\n".join([title, *(f"{'    ' if place else '  '}{printable(line)}" for place, line in enumerate(lines))])
+        + "\n"
+    )

@@ -1,0 +1,81 @@
+"""Series, steps and spikes as JSON values, for /api/v1 and for `explain`. docs/api.md describes each."""
+
+from typing import Any
+
+import msgspec
+
+from ..stream.baseline import figures_of
+from ..stream.columns import NO_TIME, TaskFlag
+from ..stream.monitor import Spike
+from ..stream.results import Links, Step
+from .series import Series
+
+View = dict[str, Any]
+
+
+def _who(series: Series) -> View:
+    numbers = {"device": series.labels.device, "rank": series.info.rank, "stage": series.info.stage}
+    who = {"run": series.labels.run, "worker": series.labels.worker}
+    return who | {key: int(text) if text else None for key, text in numbers.items()}
+
+
+def series_view(series: Series, now: float) -> View:
+    return _who(series) | {
+        "framework": series.info.framework or None,
+        "state": series.activity.state(now).value,
+        "silence_seconds": max(0, now - series.activity.last),
+        "steps": series.steps,
+        "last_step": series.last if series.steps else None,
+        "phase_ns": dict(series.phase_ns),
+        "normal_ns": series.monitor.detector.normal,
+        "regression_ratio": series.monitor.detector.slowdown,
+        "spikes": sum(not spike.period for spike in series.monitor.spikes),
+    }
+
+
+def step_views(series: Series, limit: int) -> list[View]:
+    spikes = {id(spike.step): spike for spike in series.monitor.spikes}
+
+    def view(step: Step, links: Links | None, is_first: bool) -> View:
+        spike = spikes.get(id(step))
+        marks = {"first_in_window": is_first, "spike": spike and spike.id, "periodic": bool(spike and spike.period)}
+        return msgspec.structs.asdict(step) | _who(series) | marks | {"has_links": links is not None}
+
+    return [view(*finished) for finished in series.monitor.window.steps()[-limit:]]
+
+
+def spike_view(series: Series, spike: Spike) -> View:
+    return (
+        {"id": spike.id}
+        | _who(series)
+        | {
+            "step": spike.step.step,
+            "time": spike.time,
+            "signals": spike.signals,
+            "period": spike.period,
+            "begins_regression": spike.begins_regression,
+            "ns": figures_of(spike.step),
+            "normal_ns": spike.normal,
+            "has_trace": bool(spike.around),
+        }
+        | dict(msgspec.to_builtins(spike.explanation))
+    )
+
+
+def kernel_views(links: Links) -> list[View]:
+    names, rows = links.names, links.rows.take(links.rows["start"].argsort(kind="stable"))
+    return [
+        {
+            "name": names[name],
+            "type": names[op_type] or None,
+            "collective": bool(flags & TaskFlag.COLLECTIVE),
+            "stream": stream,
+            "start_ns": start,
+            "duration_ns": end - start,
+            "launch_ns": None if launch == NO_TIME else launch,
+            "op": names[op] or None,
+        }
+        for name, op_type, flags, stream, start, end, launch, op in rows[
+            ["name", "op_type", "flags", "stream", "start", "end", "launch", "op"]
+        ].tolist()
+    ]

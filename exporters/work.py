@@ -1,0 +1,58 @@
+"""A series' totals by kind of kernel and collective. However many kinds a job has, few become labels."""
+
+from collections import Counter
+
+from ..stream.breakdown import collective_totals, kernel_time, launch_delays
+from ..stream.op_types import OTHER
+from ..stream.results import Links
+
+KERNEL_TYPES = 20
+COLLECTIVE_TYPES = 12
+CANDIDATES = 200
+MEMORY = 0.95  # of a type's weight, from one step to the next
+
+
+class TopTypes:
+    """Counters for the types that have lately taken most time. The rest counts as `other`, so none goes back."""
+
+    def __init__(self) -> None:
+        self.totals: Counter[str] = Counter()
+        self._weights: dict[str, float] = {}
+
+    def add(self, by_type: Counter[str]) -> None:
+        weights = Counter({kind: weight * MEMORY for kind, weight in self._weights.items()})
+        weights.update(by_type)
+        weights.pop(OTHER, None)
+        self._weights = dict(weights.most_common(CANDIDATES))
+        for kind in self._weights:
+            if kind in self.totals or kind not in by_type:
+                continue
+            if len(named := self.totals.keys() - {OTHER}) >= KERNEL_TYPES:
+                weakest = min(named, key=weights.__getitem__)
+                # Near equals must not keep changing places.
+                if weights[kind] < 2 * weights[weakest]:
+                    break
+                del self.totals[weakest]
+            self.totals[kind] = 0
+        for kind, ns in by_type.items():
+            self.totals[kind if kind in self.totals else OTHER] += ns
+
+
+class Work:
+    def __init__(self) -> None:
+        self.kernel_types = TopTypes()
+        self.collective_ns: Counter[str] = Counter()
+        self.collectives: Counter[str] = Counter()
+        self.collective_bytes: Counter[str] = Counter()
+        self.launch_delay_ns: int | None = None
+
+    def add(self, links: Links) -> None:
+        self.kernel_types.add(kernel_time(links))
+        self.launch_delay_ns = (self.launch_delay_ns or 0) + int(launch_delays(links).sum())
+        time, count, size = collective_totals(links)
+        for kind in count:
+            label = kind if kind in self.collectives or len(self.collectives) < COLLECTIVE_TYPES else OTHER
+            self.collective_ns[label] += time[kind]
+            self.collectives[label] += count[kind]
+            if size[kind]:
+                self.collective_bytes[label] += size[kind]

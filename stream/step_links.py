@@ -1,0 +1,62 @@
+"""Copies a batch of steps' kernels, collectives and host ranges out of the spool, to be kept in memory."""
+
+import numpy as np
+
+from .columns import Array, OpKind, TaskFlag, column_at, convert, join, pick
+from .joins import groups
+from .links import Origins, launching_ops, mark_at
+from .results import HOST_RANGE, LINK, Links
+from .store import Store
+
+MAX_DEVICE_ROWS = 200_000  # in one batch; a step with more keeps no links
+MAX_HOST_ROWS = 150_000  # a step with more keeps the longest
+
+
+class LinkCollector:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._parts: list[tuple[Array, Array]] = []
+        self._room = MAX_DEVICE_ROWS
+
+    def add(self, rows: Array, owner: Array, known: Origins | None, wanted: Array, flags: int) -> None:
+        self._room -= int(wanted.sum())
+        if self._room < 0:
+            self._parts.clear()
+            return
+        rows = pick(rows, wanted)
+        ops, op = launching_ops(self._store, rows, known and Origins(known.time[wanted], known.thread[wanted]))
+        links = convert(rows, LINK)
+        for column, source in (("op", "name"), ("op_thread", "thread"), ("op_start", "start")):
+            links[column] = column_at(ops, source, op, 0)
+        links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
+        self._parts.append((links, owner[wanted]))
+
+    def split(self, steps: Array, with_host: bool) -> list[Links | None]:
+        """One entry for each row of `steps`, which may be fewer than the marks that were collected for."""
+        if self._room < 0:
+            return [None] * len(steps)
+        owner = np.concatenate([np.zeros(0, np.intp), *(owner for _, owner in self._parts)])
+        rows, owner = pick(join((rows for rows, _ in self._parts), LINK), owner < len(steps)), owner[owner < len(steps)]
+        rows["start"] += steps["offset"][owner]
+        rows["end"] += steps["offset"][owner]
+        host, host_owner = self._host_ranges(steps) if with_host else (np.zeros(0, HOST_RANGE), owner[:0])
+        identities = np.unique(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
+        names = {identity: self._store.strings[identity] for identity in identities.tolist()}
+        on_device, on_host = dict(groups(owner)), dict(groups(host_owner))
+        return [
+            Links(start, end, rows.take(on_device.get(place, [])), host.take(on_host.get(place, [])), names)
+            for place, (start, end) in enumerate(steps[["start", "end"]].tolist())
+        ]
+
+    def _host_ranges(self, steps: Array) -> tuple[Array, Array]:
+        """Those that start in each mark, and so had ended or been handed on when the mark was written."""
+        marks = np.zeros(len(steps), HOST_RANGE)
+        marks["start"], marks["end"] = steps["mark_start"], steps["mark_end"]
+        host = np.zeros(0, HOST_RANGE)
+        for table in (self._store.ops, self._store.pauses):
+            for ops in table.overlapping(int(marks["start"].min()), int(marks["end"].max())):
+                ops = pick(ops, (ops["kind"] != OpKind.MARK) & (ops["kind"] != OpKind.SEND))
+                host = join((host, convert(pick(ops, mark_at(marks, ops["start"]) >= 0), HOST_RANGE)), HOST_RANGE)
+                if len(host) > MAX_HOST_ROWS:
+                    host = host.take(np.sort(np.argsort(host["start"] - host["end"])[: MAX_HOST_ROWS // 2]))
+        return host, mark_at(marks, host["start"])

@@ -1,0 +1,1 @@
+"""The unit file and an example config, which `stepwatch assets` writes out."""
