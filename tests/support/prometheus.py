@@ -22,6 +22,11 @@ def installed(program):
     return shutil.which(program) or pytest.skip(f"{program} is not on PATH")
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 class Prometheus:
     """Scrapes `target` ("127.0.0.1:PORT") as job "stepwatch"; config, log and data go in `folder`.
 
@@ -29,23 +34,31 @@ class Prometheus:
     Prometheus hands targets to its scrapers on a fixed tick.
     """
 
-    def __init__(self, target, folder):
+    def __init__(self, target, folder, rule_files=(), alertmanager=None, jobs=None):
         self.target = target
+        self._config = {
+            "global": {"scrape_interval": SCRAPE_INTERVAL, "evaluation_interval": SCRAPE_INTERVAL},
+            "rule_files": list(map(str, rule_files)),
+            "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}] if alertmanager else []},
+            "scrape_configs": [
+                {"job_name": name, "static_configs": [{"targets": [address]}]}
+                for name, address in ({"stepwatch": target} | (jobs or {})).items()
+            ],
+        }
         self.folder = Path(folder)
 
     def __enter__(self):
         program = installed("prometheus")
         self.folder.mkdir(parents=True, exist_ok=True)
         config, log = self.folder / "prometheus.yml", self.folder / "prometheus.log"
-        job = {"job_name": "stepwatch", "static_configs": [{"targets": [self.target]}]}
-        config.write_text(json.dumps({"global": {"scrape_interval": SCRAPE_INTERVAL}, "scrape_configs": [job]}))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        config.write_text(json.dumps(self._config))
+        address = free_address()
         self.url = f"http://{address}"
         flags = [
             f"--config.file={config}",
             f"--storage.tsdb.path={self.folder / 'data'}",
             f"--web.listen-address={address}",
+            "--rules.alert.resend-delay=1s",
         ]
         with log.open("wb") as output:
             self._process = subprocess.Popen([program, *flags], stdout=output, stderr=output)
