@@ -54,6 +54,7 @@ class Counting:
             if not is_identified:
                 is_identified = True
                 self._identify(reading)
+                self._describe_series(reading)
             series = self._series_of(reading, found.device if isinstance(found, Tally) else found.step.device)
             with self._registry.lock:
                 if isinstance(found, Tally):

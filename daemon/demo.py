@@ -41,7 +41,7 @@ def run_demo(config: Config, seconds: float | None) -> None:
 def _train(folders: list[Path], stopping: threading.Event, seconds: float | None) -> None:
     began, start_ns = time.monotonic(), time.time_ns()
     job = Job(
-        steps=8, windows=0, layers=2, kernel_ns=4 * MILLISECOND, level=1, fault_every=25, jitter=0.01, start_ns=start_ns
+        steps=8, windows=0, layers=2, kernel_ns=4 * MILLISECOND, level=1, fault_every=12, jitter=0.01, start_ns=start_ns
     )
     captures: deque[str] = deque()
     try:

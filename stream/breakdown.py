@@ -100,7 +100,7 @@ def gaps(links: Links) -> Gaps:
     cause[fills(host["kind"] <= OpKind.LAUNCH, 0.25) | (end - start < MILLISECOND // 10)] = Cause.LAUNCH
     for gap in np.argsort(start - end)[:16].tolist():
         inside = np.minimum(host["end"], end[gap]) - np.maximum(host["start"], start[gap])
-        long = np.flatnonzero((inside * 2 > max(end[gap] - start[gap], MILLISECOND)) & (host["kind"] <= OpKind.LAUNCH))
+        long = np.flatnonzero((inside * 2 > max(end[gap] - start[gap], MILLISECOND)) & (host["kind"] <= OpKind.FRAME))
         # The innermost one. If that still holds many ops, it is they that take the time.
         if len(long):
             place = long[np.argmin((host["end"] - host["start"])[long])]

@@ -77,7 +77,7 @@ def explain(figures: Figures, normal: Figures, links: Links | None, usual: Seque
     lines += [
         f"{_PREFIXES[each.part]} {each.name}: +{spell(each.grew_ns)} (normally {spell(each.normal_ns)})"
         for each in growth
-        if each.part != "free"
+        if each.part != "free" and (len(found[each.part]) > 1 or (each.part == "host" and STEP not in phases))
     ]
     lines += [
         f"gap of {spell(gap.ns)}, {spell(gap.after_ns)} into the step: {_doing(gap.host, gap)}" for gap in longest

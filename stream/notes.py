@@ -45,10 +45,10 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
 def _awaited(engine: Engine, framework: str | None) -> list[str]:
     store = engine.store
     found = [NO_CLOCK] if store.clock and not store.clock.timed else []
-    if framework and not len(store.marks):
-        found.append("no step mark has landed yet: op_range is written in bursts, and at stop")
-    if any(not len(timeline.tasks) for timeline in store.devices.values()):
-        found.append("no device data has landed yet: it is written 2 MiB at a time, and at stop")
+    awaited = ["step marks"] * bool(framework and not len(store.marks))
+    awaited += ["device data"] * any(not len(timeline.tasks) for timeline in store.devices.values())
+    if awaited:
+        found.append(f"waiting for {' and '.join(awaited)}, which the profiler writes in bursts and at stop")
     return found
 
 

@@ -1,38 +1,56 @@
 """Tells the spikes that return every N steps, as checkpoints and evaluation do, from those that chance lines up."""
 
 from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count, takewhile
 
 REMEMBERED = 128
 SIMILAR = 2.0  # how many times larger one return may be than another
+CHANCE = 0.002  # that the other spikes would have lined up so
+RESTART_STEPS = 100  # two windows may be read in either order, but a number that falls further means a restart
+
+
+@dataclass
+class _Past:
+    phase: str
+    excess_ns: int
+    seen: int  # how many steps had been seen before it
+    period: int | None = None
 
 
 class Periods:
     def __init__(self) -> None:
-        self._spikes: OrderedDict[int, tuple[str, int]] = OrderedDict()  # by step: its worst phase, and by how much
-        self._first: int | None = None
+        self._spikes: OrderedDict[int, _Past] = OrderedDict()  # by step
         self._last = self._last_normal = -1
+        self._seen = 0
 
     def note(self, number: int, is_normal: bool) -> None:
-        """Takes every step. Numbers that fall mean a restart, after which the earlier spikes say nothing."""
-        if self._first is None or number < self._last - REMEMBERED or number < self._first:
+        """Takes every step."""
+        if number < self._last - RESTART_STEPS:
             self._spikes.clear()
-            self._first = number
         self._last, self._last_normal = number, number if is_normal else self._last_normal
+        self._seen += 1
 
     def period_of(self, number: int, phase: str, excess_ns: int) -> int | None:
         alike = {
-            step
-            for step, (its_phase, its_excess) in self._spikes.items()
-            if its_phase == phase and excess_ns / SIMILAR <= its_excess <= excess_ns * SIMILAR
+            step: past
+            for step, past in self._spikes.items()
+            if past.phase == phase and excess_ns / SIMILAR <= past.excess_ns <= excess_ns * SIMILAR
         }
-        self._spikes[number] = phase, excess_ns
+        own = self._spikes[number] = _Past(phase, excess_ns, self._seen)
         if len(self._spikes) > REMEMBERED:
             self._spikes.popitem(last=False)
+        unexplained = {step for step, past in alike.items() if not past.period}
+        span = max(1, self._seen - min((past.seen for past in alike.values()), default=0))
         # With no normal step between, it is a lasting change.
         for period in sorted(number - step for step in alike if step < self._last_normal < number):
-            # Twice is enough if the period counts from the job's start, and thrice if nothing earlier was seen.
-            from_start = number - 2 * period in (-1, 0, 1) and period >= 10
-            unseen = number - 3 * period <= (self._first or 0)
-            if from_start or (number - 2 * period in alike and (unseen or number - 3 * period in alike)):
+            earlier = list(takewhile(alike.__contains__, count(number - period, -period)))
+            # A period that counts from the job's start has that as one more return.
+            returns = len(earlier) + (period >= 10 and abs(earlier[-1] - period) <= 1)
+            others = len(unexplained.difference(earlier))
+            is_known = alike[number - period].period == period
+            if is_known or (returns >= 2 and others * (others / span) ** (returns - 1) < CHANCE):
+                for past in (own, *map(alike.__getitem__, earlier)):
+                    past.period = period
                 return period
         return None

@@ -224,3 +224,56 @@ def test_the_demo_serves_steps_of_four_ranks_and_writes_their_files(tmp_path):
         assert demo.total("step_phase_seconds_total", phase="bubble") > 0
         assert demo.total("decode_errors_total") == 0
         assert "again" not in demo.log
+
+
+def test_device_files_that_come_after_the_end_add_their_phases(tmp_path):
+    writes, truth = simulated(ONE_RANK)
+    files = files_of(writes)
+    with Daemon(tmp_path) as daemon:
+        late = {name: files.pop(name) for name in list(files) if "stars_soc" in name}
+        capture = write_files(daemon.root / "run" / NAME, files)
+        daemon.wait_until_closed(1)
+        write_files(capture, late)
+        until(lambda: daemon.log.count("finalized") == 2)
+        assert daemon.total("steps_total") == 4
+        assert_phases(daemon, truth)
+
+
+def test_moving_a_capture_or_deleting_part_of_it_counts_nothing_again(tmp_path):
+    writes, truth = simulated(ONE_RANK)
+    with Daemon(tmp_path, config="rescan_seconds = 0.1") as daemon:
+        capture = write_files(daemon.root / "run" / NAME, files_of(writes))
+        daemon.wait_until_closed(1)
+        (daemon.root / "run/rank_0").mkdir()
+        capture = capture.rename(daemon.root / "run/rank_0" / NAME)
+        until(lambda: daemon.log.count("finalized") == 2)
+        shutil.rmtree(next(capture.glob("PROF_*")))
+        write_files(daemon.root / "later" / NAME, files_of(writes))
+        daemon.wait_until_closed(2)
+        assert daemon.total("captures") == 2
+        assert daemon.total("steps_total", run="run") == 4
+        assert_phases(daemon, truth, run="run")
+
+
+def test_a_slow_copy_in_order_of_name_makes_one_series(tmp_path):
+    files = files_of(simulated(replace(ONE_RANK, framework="none", marks="none"))[0])
+    with Daemon(tmp_path) as daemon:
+        rest = {name: files.pop(name) for name in sorted(files) if name > "host/end_info.done"}
+        capture = write_files(daemon.root / "run/PROF_1", files)
+        daemon.wait_for("captures", 1, state="open")
+        until(lambda: daemon.samples("steps_total"))
+        write_files(capture, rest)
+        daemon.wait_until_closed(1)
+        assert [sample.labels["worker"] for sample in daemon.samples("steps_total")] == ["node0"]
+        assert daemon.total("decode_errors_total") == 0
+
+
+def test_series_and_captures_that_have_expired_leave_nothing_behind(tmp_path):
+    with Daemon(tmp_path, config="forget_seconds = 2") as daemon:
+        before = daemon.get("/metrics")[1].count("device=")
+        for number in range(5):
+            write_job(daemon.root / f"run{number}", ONE_RANK)
+        daemon.wait_until_closed(5)
+        for run in daemon.root.iterdir():
+            shutil.rmtree(run)
+        until(lambda: daemon.get("/metrics")[1].count("device=") == before == daemon.total("captures"))

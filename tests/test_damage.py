@@ -1,6 +1,7 @@
 """Bad input is named with its file, place and cause, and everything whole is kept."""
 
 import struct
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from stepwatch.stream.problems import Damage
 from stepwatch.stream.simulator import Job
 from support.engine import fed, figures, files_of, final_files, one_pass, simulated, steps_in
+from support.files import torch_range
 
 JOB = Job(slice_bytes=8192, level=1, steps=6)
 OP_RANGE = "FRAMEWORK/mindspore.op_range"
@@ -151,3 +153,22 @@ def test_any_garbling_ends_in_sound_steps_and_files(framework, random):
         assert not step.phases() or (
             sum(step.phases().values()) == step.duration_ns and min(step.phases().values()) >= 0
         )
+
+
+def test_without_launch_calls_a_wait_for_a_peer_is_not_called_free_time(files):
+    engine, steps = one_pass({name: data for name, data in files.items() if "api_event" not in name})
+    assert only_problem(engine)[2] == Damage.MISSING_FILE
+    assert [(step.free_ns, step.complete) for step in steps] == [(None, False)] * JOB.steps
+
+
+def test_another_jobs_marks_make_no_steps(files):
+    later = files_of(simulated(replace(JOB, windows=2, gap_steps=100), window=1)[0])
+    (span,) = one_pass(files | {OP_RANGE: later[OP_RANGE]})[1]
+    assert (span.step, span.compute_ns) == (None, sum(step.compute_ns for step in one_pass(files)[1]))
+
+
+def test_a_mark_that_goes_back_in_time_is_damage():
+    marks = [torch_range(f"ProfilerStep#{n}", 1000 * n, 1000 * n + 900) for n in (1, 2, 2, 3)]
+    engine, steps = one_pass({"FRAMEWORK/torch.op_range": b"".join(marks)})
+    assert only_problem(engine) == ("FRAMEWORK/torch.op_range", 2 * len(marks[0]), Damage.BAD_TIME)
+    assert [step.step for step in steps] == [1, 2, 3]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stepwatch.stream.simulator import Job
-from support.commands import Daemon, analyze
+from support.commands import Daemon, analyze, stepwatch
 from support.files import write_job
 
 PROJECT = Path(__file__).parent.parent
@@ -44,7 +44,10 @@ def test_analyze_and_run_work_once_installed(origin, tmp_path):
     )
     shutil.rmtree(source)
     program = tmp_path / "venv/bin/stepwatch"
+    written = stepwatch("assets", tmp_path / "assets", program=program).stdout
+    assert all(name in written for name in ("alerts.rules.yml", "dashboards/run.json", "stepwatch.service"))
     with Daemon(tmp_path, program=program) as daemon:
+        assert [daemon.get(path)[0] for path in ("/", "/page.js", "/page.css")] == [200] * 3
         write_job(daemon.root / "run", Job(stages=1, replicas=1))
         daemon.wait_until_closed(1)
         assert daemon.total("steps_total") == len(analyze(daemon.root, program=program, cwd=tmp_path)) == 4

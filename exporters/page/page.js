@@ -135,7 +135,7 @@ function drawCaptures(captures) {
   const counts = Object.entries(Object.groupBy(captures, (capture) => capture.state));
   byId("capture-counts").textContent = `latest: ${counts.map(([name, own]) => `${own.length} ${name}`).join(", ")}`;
   const shown = captures.filter((each, place) => place < CAPTURES_SHOWN || each.state !== "finished" || each.problems.length);
-  const rows = shown.map(({ idle_seconds, ...rest }) => rest).sort((a, b) => a.name.localeCompare(b.name));
+  const rows = shown.map(({ idle_seconds, ...rest }) => rest).sort((a, b) => b.state.localeCompare(a.state) || a.name.localeCompare(b.name));
   draw("captures", rows, (each) => each.map(captureRow));
 }
 

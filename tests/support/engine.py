@@ -38,10 +38,10 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def simulated(job, rank=0):
-    """One rank's first window: its writes, with paths inside the capture, and its true steps."""
+def simulated(job, rank=0, window=0):
+    """One window of one rank: its writes, with paths inside the capture, and its true steps."""
     items = list(simulate(job))
-    capture = next(item.capture for item in items if isinstance(item, TrueStep) and item.rank == rank)
+    capture = [item.capture for item in items if isinstance(item, TrueStep) and item.rank == rank][window * job.steps]
     writes = [
         Write(item.at_ns, item.path.removeprefix(f"{capture}/"), item.data)
         for item in items

@@ -86,6 +86,7 @@ groups:
             stepwatch_regression_ratio
             and on (run, worker, device) stepwatch_run_state{state=~"recording|between_windows"} == 1
           ) > 1.05 < 1.25
+        for: 3m
         labels:
           severity: warning
         annotations:
@@ -102,6 +103,7 @@ groups:
             stepwatch_regression_ratio
             and on (run, worker, device) stepwatch_run_state{state=~"recording|between_windows"} == 1
           ) >= 1.25
+        for: 3m
         labels:
           severity: critical
         annotations:

@@ -1,0 +1,115 @@
+"""/api/v1, the commands that read it, and the status page in a real browser."""
+
+import json
+import os
+import re
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from stepwatch.stream.simulator import Fault, Job
+from support.commands import Daemon, stepwatch
+from support.engine import files_of, simulated
+from support.files import write_files
+from support.perfetto import CHROMIUM_FLAGS
+from support.prometheus import installed
+
+FOLDER = os.fsdecode(b"<img src=x onerror=alert(1)>\"'\\\n\xff")
+RUN = "<img src=x onerror=alert(1)>\"'\\\n\\xff"
+# As long as the name that it replaces, so that the records keep their lengths.
+OP, ODD_OP = b"GetNext", b'<b>"\n\xff<'
+JOB = Job(stages=1, replicas=1, steps=20, faults=(Fault(12, 0, "stall", 30_000_000),))
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    files = files_of(simulated(JOB)[0])
+    files = {
+        name: data.replace(OP, ODD_OP).replace(b"MatMul", b'<i>"\n\xff') if "op_range" in name else data
+        for name, data in files.items()
+    }
+    with Daemon(tmp_path_factory.mktemp("page")) as running:
+        write_files(running.root / FOLDER / f"{FOLDER}_99999001_20260101000000000_ascend_ms", files)
+        running.wait_until_closed(1)
+        running.token = (running.state / "token").read_text()
+        yield running
+
+
+def api(daemon, path, status=200, **query):
+    found, body = daemon.get(f"/api/v1/{path}?{urlencode(query)}", Authorization=f"Bearer {daemon.token}")
+    assert found == status
+    return json.loads(body)
+
+
+def test_all_of_the_api_needs_the_token_which_only_its_owner_can_read(daemon):
+    for path in ("runs", "steps", "spikes", "kernels", "spikes/1/trace", "nothing"):
+        for headers in ({}, {"Authorization": "Bearer "}, {"Authorization": "Bearer wr\xf6ng"}):
+            assert daemon.get(f"/api/v1/{path}", **headers)[0] == 401
+    assert daemon.get(f"/api/v1/runs?token={daemon.token}")[0] == 200
+    assert (daemon.state / "token").stat().st_mode & 0o777 == 0o600
+    assert f"/?token={daemon.token}" in daemon.log
+    assert "<b>" not in daemon.get("/metrics")[1] + daemon.get("/")[1]
+
+
+def test_a_service_keeps_the_token_out_of_its_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("INVOCATION_ID", "1")
+    with Daemon(tmp_path) as service:
+        assert (service.state / "token").read_text() not in service.log
+    assert "no daemon is running" in stepwatch("status", "--state", service.state, status=1).stderr
+
+
+def test_the_api_gives_runs_steps_spikes_and_kernels(daemon):
+    (run,) = api(daemon, "runs")["runs"]
+    (series,), (capture,) = run["series"], run["captures"]
+    assert (run["run"], series["worker"], series["steps"], series["state"]) == (RUN, RUN, 20, "between_windows")
+    assert (capture["state"], capture["steps"]) == ("finished", 20)
+    assert [sample.labels["run"] for sample in daemon.samples("steps_total")] == [RUN]
+    (spike,) = api(daemon, "spikes", run=RUN)["spikes"]
+    assert (spike["step"], spike["signals"], spike["phase"]) == (12, ["step", "free"], "free")
+    assert 'Dataset::Pipeline::<b>"\n\ufffd<' in spike["lines"][0]
+    steps = api(daemon, "steps", limit=10)["steps"]
+    assert [(step["step"], step["spike"]) for step in steps[:3]] == [(11, None), (12, spike["id"]), (13, None)]
+    kernels = [each for each in api(daemon, "kernels", device=0, step=12)["kernels"] if not each["collective"]]
+    assert len(kernels) == steps[1]["kernels"]
+    assert sum(kernel["duration_ns"] for kernel in kernels) == steps[1]["compute_ns"]
+    assert all('<i>"\n\ufffd' in kernel["op"] for kernel in kernels if "MatMul" in kernel["name"])
+    assert api(daemon, f"spikes/{spike['id']}/trace")["traceEvents"]
+    assert api(daemon, "steps", run="other") == {"steps": []}
+    assert "step 99" in api(daemon, "kernels", 404, step=99)["error"]
+    assert "limit" in api(daemon, "steps", 400, limit="-1")["error"]
+
+
+def test_status_and_explain_find_the_daemon_and_print_no_control_character(daemon, tmp_path):
+    status = stepwatch("status", "--state", daemon.state).stdout
+    assert re.search(r"between windows +20 ", status)
+    explained = stepwatch("explain", "--state", daemon.state, "--traces", tmp_path).stdout
+    assert re.match(r"  Free time grew by (29|30)\.\d ms", explained.splitlines()[1])
+    assert RUN.replace("\n", "\\n") in status
+    assert RUN.replace("\n", "\\n") in explained
+    assert json.loads(next(tmp_path.iterdir()).read_text())["traceEvents"]
+
+
+def test_the_page_shows_steps_spikes_and_captures_as_text(daemon):
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=installed("chromium"), args=CHROMIUM_FLAGS).new_page()
+        complaints, requests, origin = [], [], f"http://{daemon.address}/"
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(complaint))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(origin)
+        page.wait_for_selector("#login")
+        page.goto(f"{origin}?token={daemon.token}")
+        page.wait_for_selector(".capture")
+        assert page.url == origin
+        assert (page.locator(".bar").count(), page.locator(".bar.spiked").count()) == (20, 1)
+        assert page.locator("nav button").text_content() == RUN
+        assert '<b>"\n\ufffd<' in page.locator(".spike p").text_content()
+        assert page.locator("main img, main b, nav img").count() == 0
+        page.click(".bar.spiked")
+        assert page.evaluate("document.activeElement.className") == "spike free"
+        with page.expect_download() as download:
+            page.click("text=Save trace")
+        assert json.loads(download.value.path().read_text())["traceEvents"]
+        assert complaints == []
+        assert all(url.removeprefix("blob:").startswith(origin) for url in requests)

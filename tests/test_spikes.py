@@ -1,0 +1,205 @@
+"""Which steps are spikes, and what is said of them."""
+
+import json
+import struct
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+
+from stepwatch.exporters.activity import Activity
+from stepwatch.exporters.recent import Recent
+from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
+from stepwatch.stream.breakdown import Cause, gaps
+from stepwatch.stream.columns import OpKind, TaskFlag
+from stepwatch.stream.detector import Detector
+from stepwatch.stream.op_types import collective_type, kernel_type
+from stepwatch.stream.results import HOST_RANGE, LINK, Links
+from stepwatch.stream.simulator import Fault, Job
+from support.commands import stepwatch
+from support.files import append, write_job
+from support.spikes import score, spikes_of
+
+MS = 1_000_000
+ONE_RANK = Job(stages=1, replicas=1, steps=30)
+
+
+def judged(milliseconds, window=10**9, seconds_a_step=1):
+    detector = Detector()
+    verdicts = [
+        detector.judge(number, {"step": int(ms * MS)}, number % window == 0, number * seconds_a_step)
+        for number, ms in enumerate(milliseconds)
+    ]
+    return detector, verdicts
+
+
+def spiked(verdicts):
+    return [number for number, verdict in enumerate(verdicts) if verdict.spiked and not verdict.period]
+
+
+def test_jitter_is_no_spike_and_a_fifth_of_a_step_is():
+    tally = score(Job(stages=1, replicas=1, microbatches=1, steps=1200, jitter=0.03, seed=11), every=12)
+    assert tally["spikes"] > 60
+    assert tally["named"] == tally["found"] >= tally["spikes"] - 1
+    assert tally["false"] == 0
+
+
+def test_a_windows_first_step_raises_nothing_and_poisons_nothing():
+    steps = [900, 100, 100, 100] * 6 + [5000, 100, 130, 100]
+    detector, verdicts = judged(steps, window=4)
+    assert spiked(verdicts) == [26]
+    assert detector.normal == {"step": 100 * MS}
+
+
+def test_windows_of_one_step_are_compared_with_each_other():
+    assert spiked(judged([900] * 8 + [2000, 900], window=1)[1]) == [8]
+
+
+def test_a_restarts_first_window_is_not_judged():
+    detector, _ = judged([900] * 8, window=1)
+    detector.restart()
+    assert not detector.judge(0, {"step": 9000 * MS}, True, 100).spiked
+
+
+def test_checkpoints_and_evaluation_are_periodic_and_another_spike_is_not():
+    steps = [100 + 400 * (n % 100 == 0) + 900 * (n % 250 == 30) + 400 * (n == 777) for n in range(1500)]
+    _, verdicts = judged(steps)
+    assert spiked(verdicts) == [30, 100, 280, 777]
+    assert {verdict.period for verdict in verdicts} == {None, 100, 250}
+
+
+def test_frequent_random_spikes_are_not_taken_for_periodic():
+    random = Random(5)
+    _, verdicts = judged([100 + 100 * (random.random() < 0.05) for _ in range(20_000)])
+    assert sum(bool(verdict.period) for verdict in verdicts) <= 0.01 * len(spiked(verdicts))
+
+
+@pytest.mark.parametrize("slower", [108, 150])
+def test_a_lasting_change_is_a_regression_and_then_the_new_normal(slower):
+    detector, verdicts = judged([100] * 50 + [slower] * 100, seconds_a_step=10)
+    assert [number for number, verdict in enumerate(verdicts) if verdict.regressed] == [57]
+    assert all(number < 58 for number in spiked(verdicts))
+    assert detector.slowdown == slower / 100
+    assert judged([100] * 50 + [slower] * 400, seconds_a_step=10)[0].slowdown == 1
+
+
+def test_a_regression_ends_when_step_time_recovers_and_a_speed_up_is_none():
+    assert judged([100] * 50 + [150] * 20 + [100] * 10)[0].slowdown == 1
+    detector, verdicts = judged([100] * 50 + [60] * 20 + [80])
+    assert (detector.slowdown, spiked(verdicts)) == (1, [70])
+
+
+@pytest.mark.parametrize("framework", ["mindspore", "torch"])
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("slow", "kernels ran slower, most of all"), ("bubble", "Pipeline bubble grew"), ("stall", "waiting for data")],
+)
+def test_the_first_line_names_the_cause(framework, kind, words):
+    spikes = spikes_of(Job(framework=framework, steps=14, run_ahead=1, faults=(Fault(10, 1, kind, 60 * MS),)))
+    assert words in spikes[1, 10].explanation.lines[0]
+    assert [each.step.step for each in spikes[1, 10].around] == [9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("ranges", "cause"),
+    [
+        ([("GetNext", OpKind.DATA_WAIT, 10, 90)], Cause.DATA),
+        ([("GetNext", OpKind.DATA_WAIT, 10, 90), ("GC", OpKind.GC, 20, 85)], Cause.GC),
+        ([("aten::item", OpKind.WORK, 5, 90)], Cause.SYNC),
+        ([("Compile", OpKind.WORK, 15, 90), ("forward", OpKind.WORK, 0, 99)], Cause.HOST_OP),
+        ([("forward", OpKind.WORK, 0, 99), *(("add", OpKind.WORK, n, n + 4) for n in range(10, 90, 5))], Cause.LAUNCH),
+        ([("add", OpKind.WORK, 1, 2)], Cause.UNTRACED),
+        ([], Cause.UNKNOWN),
+    ],
+)
+def test_what_the_host_did_in_a_gap(ranges, cause):
+    kernels = np.zeros(2, LINK)
+    kernels["start"], kernels["end"], kernels["flags"] = (0, 90 * MS), (10 * MS, 100 * MS), TaskFlag.COMPUTE
+    host = np.array([(a * MS, b * MS, 1, place, kind) for place, (_, kind, a, b) in enumerate(ranges)], HOST_RANGE)
+    assert gaps(Links(0, 100 * MS, kernels, host, dict(enumerate(name for name, *_ in ranges)))).cause.tolist() == [
+        cause
+    ]
+
+
+def test_explain_reads_captures_with_their_garbage_collections(tmp_path, perfetto):
+    job = replace(ONE_RANK, framework="torch", steps=4, windows=5, faults=(Fault(15, 0, "stall", 50 * MS),))
+    truth = write_job(tmp_path / "run", job)
+    printed = stepwatch("explain", tmp_path / "run", "--traces", tmp_path / "traces").stdout
+    assert printed.startswith("Step 15 of run run, rank 0")
+    assert "the host was waiting for data" in printed.splitlines()[1]
+    trace = perfetto.load(next((tmp_path / "traces").iterdir()))
+    assert trace.query("select name from slice where name like 'Step %'") == [("Step 14",), ("Step 15",), ("Step 16",)]
+    assert trace.query("select count(*) from flow")[0][0] >= 3 * truth[0].kernels
+    assert trace.query("select name from stats where value > 0 and severity != 'info'") == []
+
+    capture = tmp_path / "run" / truth[14].capture
+    info = json.loads(next(capture.glob("profiler_info*")).read_text())
+    start, end = info["start_info"], info["end_info"]
+    since = truth[14].start_ns - (end["collectionTimeEnd"] - end["MonotonicTimeEnd"] + start["start_monotonic"])
+    ticks = start["start_cnt"] + since // 10
+    append(capture / "FRAMEWORK/torch.gc_record", struct.pack("<3Q", 1, ticks + 1000, ticks + 45 * MS // 10))
+    (spike,) = map(json.loads, stepwatch("explain", tmp_path / "run", "--json").stdout.splitlines())
+    assert spike["lines"][0].endswith("the host was collecting garbage")
+    assert "No spikes" in stepwatch("explain", tmp_path / "run", "--step", "3").stderr
+
+
+def test_explain_says_when_there_are_too_few_steps(tmp_path):
+    write_job(tmp_path, replace(ONE_RANK, steps=4))
+    assert "No step could be judged" in stepwatch("explain", tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("aclnnCast_CastAiCore_Cast", "Cast"),
+        ("Default/network-Net/MatMul-op12", "MatMul"),
+        ("Cast_e3f2a9c1d5b7e3f2a9c1d5b7e3f2a9c1_high_performance_210000000", "Cast"),
+        ("<b>\n0x7f3a", "other"),
+    ],
+)
+def test_kernel_types_are_clean(name, kind):
+    assert kernel_type(name, "") == kind
+
+
+def test_collective_types_are_clean():
+    names = "hcom_allReduce_", "hcom_batchSendRecv_", "MatmulAllReduceMc2AicpuKernel"
+    assert list(map(collective_type, names)) == ["allReduce", "batchSendRecv", "MatmulAllReduce"]
+
+
+def test_the_top_kernel_types_stay_few_and_never_go_back():
+    top, random = TopTypes(), Random(1)
+    for step in range(500):
+        before = dict(top.totals)
+        top.add(Counter({f"T{random.randrange(1000)}": 10 for _ in range(50)} | {"Late": 10_000 * (step > 300)}))
+        assert len(top.totals) <= KERNEL_TYPES + 1
+        assert all(
+            top.totals[kind] >= ns for kind, ns in before.items() if kind in top.totals and kind in ("other", "Late")
+        )
+    assert top.totals["Late"] == 199 * 10_000
+
+
+def test_a_maximum_outlasts_any_number_of_steps_but_not_five_minutes():
+    recent = Recent()
+    for number in range(5000):
+        recent.add({"step": 900 if number == 3 else 100}, now=number / 100)
+    assert recent.stats(60)["step"] == {"p50": 100, "p90": 100, "p99": 100, "max": 900}
+    assert recent.stats(9999)["step"]["max"] == 100
+
+
+def test_silence_is_judged_by_the_runs_cadence():
+    activity = Activity(least_patience=300)
+    activity.was_live = True
+    for start in (1000, 1600, 2200):
+        activity.begin_window(is_running=True)
+        activity.saw(start, in_window=True)
+        activity.saw(start + 5, in_window=False)
+        assert activity.state(start + 700) == "between_windows"
+    assert activity.state(2205 + 1900) == "overdue"
+    activity.saw(2800, in_window=True)
+    assert [activity.state(2800 + silence) for silence in (10, 1900)] == ["recording", "hung"]
+    activity.is_running = False
+    assert activity.state(2810) == "killed"
+    activity.saw(2801, in_window=False)
+    assert activity.state(2810) == "finished"
