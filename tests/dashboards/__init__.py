@@ -1,0 +1,1 @@
+"""The source of exporters/assets/grafana/dashboards."""
