@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from ..exporters.manifest import Manifest, SourceFile, counts
 from ..stream.columns import SECOND
@@ -17,12 +16,12 @@ from ..stream.results import Step
 from .config import Config
 from .discovery import Source
 from .disk import SpoolFiles, require_room
+from .memory import keep_freed_memory
 from .naming import has_successor, named
 from .tail import CHUNK_BYTES, Tail
 from .text import text_of
 
-# Once glibc has freed a block this large, it keeps freed memory instead of faulting it in anew for each batch.
-np.empty(16 << 20, np.uint8)
+keep_freed_memory()
 
 
 class Reading:

@@ -10,6 +10,7 @@ from .capture import Capture, State
 from .config import Config
 from .discovery import Source
 from .finder import Finder
+from .memory import return_freed_memory
 from .registry import Registry
 
 TURN_SECONDS = 0.03
@@ -41,6 +42,7 @@ class Service:
         self._by_inode: dict[tuple[int, int, str, str], Capture] = {}
         self._beat = time.monotonic()
         self._housekeeping_due = 0.0
+        self._most_held = 0
 
     @property
     def is_healthy(self) -> bool:
@@ -149,6 +151,11 @@ class Service:
                 if capture.state == State.WAITING:
                     self._waiting[capture] = None
         self.registry.keep_house()
+        held = len(self.captures) + len(self.registry.series)
+        self._most_held = max(self._most_held, held)
+        if held < self._most_held / 2:
+            self._most_held = held
+            return_freed_memory()
         states = Counter(capture.state for capture in self.captures.values())
         behind = [
             now - capture.caught_up_at

@@ -10,10 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ..stream.baseline import STEP
 from ..stream.columns import SECOND
+from ..stream.engine import FORMATS
 from .activity import RunState
 from .series import DURATION_BUCKETS, Labels, RankInfo, Series
-
-FORMATS = "op_range", "op_mark", "cpu_ops", "api_event", "task_track", "stars_soc", "control"
 
 # A value, or a mapping from each of the family's own labels in turn. None is unknown, and is left out.
 Values = float | Mapping[str, "Values"] | None

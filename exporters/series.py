@@ -57,7 +57,7 @@ class Series:
         self.info = RankInfo()
         self.monitor = Monitor(window_steps)
         self.activity = Activity(quiet_seconds)
-        self.spikes, self.recent, self.work = SpikeCounts(), Recent(), Work()
+        self.spikes, self.recent, self.work = SpikeCounts(bool(labels.device)), Recent(), Work()
         self.steps = self.incomplete_steps = 0
         self.bucket_counts = [0] * (len(DURATION_BUCKETS) + 1)
         self.duration_ns = 0

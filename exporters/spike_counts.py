@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from ..stream.baseline import figures_of
+from ..stream.baseline import STEP, figures_of
 from ..stream.detector import SIGNALS
 from ..stream.monitor import Spike
 
@@ -10,9 +10,9 @@ RECENT_STEPS = 100
 
 
 class SpikeCounts:
-    def __init__(self) -> None:
-        self.total = Counter(dict.fromkeys(SIGNALS, 0))
-        self.periodic = Counter(dict.fromkeys(SIGNALS, 0))
+    def __init__(self, has_phases: bool) -> None:
+        self._none = dict.fromkeys(SIGNALS if has_phases else (STEP,), 0)
+        self.total, self.periodic = Counter(self._none), Counter(self._none)
         self.regressions = 0
         self.last_time: dict[str, float] = {}
         self.last_excess_ns: dict[str, int] = {}
@@ -20,7 +20,7 @@ class SpikeCounts:
 
     @property
     def recent(self) -> dict[str, int]:
-        return dict.fromkeys(SIGNALS, 0) | Counter(signal for signals in self._recent for signal in signals)
+        return self._none | Counter(signal for signals in self._recent for signal in signals)
 
     def add(self, spike: Spike | None, now: float) -> None:
         """Takes every judged step."""

@@ -17,6 +17,8 @@ from .steps import Steps
 from .store import Store
 from .unmarked import RunningTally, device_span, host_span
 
+FORMATS = *framework.FORMATS, *msprof.FORMATS, "control"
+
 # None follows each batch of work, so that the caller can turn to something else.
 Progress: TypeAlias = Iterator[Finished | Tally | None]
 

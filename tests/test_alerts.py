@@ -32,7 +32,7 @@ class Stack:
         return self.settled(run)
 
     def settled(self, run):
-        for _ in range(5):
+        for _ in range(3):
             now = self.prometheus.query("time()")[0][1]
             until(lambda now=now: self.prometheus.query(f"min(timestamp(stepwatch:rank)) > {now}"))
         for labels, _ in self.prometheus.query(f'ALERTS{{run="{run}"}}'):

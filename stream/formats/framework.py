@@ -17,6 +17,7 @@ from .op_mark import OpMarkReader
 from .op_range import OpRangeReader
 from .profiler_info import Metadata, ProfilerInfo
 
+FORMATS = "op_range", "op_mark", "gc_record", "cpu_ops"
 FILE = re.compile(
     r"FRAMEWORK/(?P<op_range>(?:mindspore|torch)\.op_range|op_range_(?P<rank1>[0-9]{1,9}))|"
     r"FRAMEWORK/(?P<op_mark>torch\.op_mark)|FRAMEWORK/(?P<gc_record>torch\.gc_record)|"
@@ -61,7 +62,7 @@ class FrameworkReader:
             self._changed[name] = bool(file["info"])
             return
         if name not in self.inboxes:
-            format = next(format for format in ("op_range", "op_mark", "gc_record", "cpu_ops") if file[format])
+            format = next(format for format in FORMATS if file[format])
             self._open(self.inboxes.setdefault(name, Inbox(name, format, self._store.spool, self._store.problems)))
             self.name = "torch_npu" if "torch." in name else "mindspore"
             self.rank = rank_in(file) if self.rank is None else self.rank

@@ -57,7 +57,7 @@ def main(folder):
     server = HTTPServer(("127.0.0.1", 0), Fleet)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     stepwatch("assets", folder / "assets")
-    # As many samples in the two minutes as half an hour has at the usual 15 s would starve two cores, so half as many.
+    # This gives each rate() half the samples that half an hour has at the usual 15 s.
     prometheus.SCRAPE_INTERVAL = "2s"
     rules, totals = sorted((folder / "assets").rglob("*.rules.yml")), []
     with prometheus.Prometheus(f"127.0.0.1:{server.server_port}", folder / "prometheus", rules) as running:

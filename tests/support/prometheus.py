@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-SCRAPE_INTERVAL = "200ms"
+SCRAPE_INTERVAL = "1s"  # also a scrape's timeout, which a busy machine must not reach
 START_TIMEOUT_S = 60
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
