@@ -90,7 +90,7 @@ def load(path: Path) -> Config:
             table["watch"] = [table["watch"]]
         if isinstance(format := table.get("trace_format"), str):
             table["trace_format"] = format.lower()
-        config = msgspec.convert(table, Config)
+        config = msgspec.convert(table, Config, strict=False)
         address(config.listen)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 at byte {error.start}: save it as UTF-8") from None

@@ -116,7 +116,9 @@ class Counting:
             self._registry.drop_if_unused(placeholder, self._writer)
         learnt = reading.rank, reading.stage, reading.framework, reading.framework_version
         info = RankInfo(*("" if each is None else str(each) for each in learnt))
-        wrote_at, in_window = reading.changed_at, not reading.engine.ended
+        wrote_at, is_recording = reading.changed_at, not reading.engine.ended
+        # A job may well end during a window's warm-up, when its folder is there but empty.
+        in_window = is_recording and any(reading.engine.store.records.values())
         for series in [self._series_of(reading, device) for device in devices]:
             with self._registry.lock:
                 series.learn(info)
@@ -126,7 +128,7 @@ class Counting:
                     in_window and self._writer and self._writer.is_local
                 )
         if self._writer:
-            self._writer.wrote_at, self._writer.is_recording = wrote_at, in_window
+            self._writer.wrote_at, self._writer.is_recording = wrote_at, is_recording
 
     def _series_of(self, reading: Reading, device: int | None) -> Series:
         if self._writer is None or self._writer.pid != reading.pid:

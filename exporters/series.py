@@ -25,6 +25,7 @@ DURATION_BUCKETS = (
     1000,
 )
 SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_kernels"
+OTHER_JOB_SHARE = 0.05
 OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
 
 _spike_ids = count(1)
@@ -51,6 +52,10 @@ class Arrival(NamedTuple):
     is_old: bool  # it was on disk before the daemon started, and must fire nothing
 
 
+def _size(step: Step) -> int:
+    return step.kernels or step.host_ops or 0
+
+
 class Series:
     def __init__(self, labels: Labels, window_steps: int, quiet_seconds: float) -> None:
         self.labels = labels
@@ -67,6 +72,7 @@ class Series:
         self.last_end = self._last_set = 0.0
         self.last_damage: float | None = None
         self.has_live_steps = False
+        self._before_restart = 0, 0  # how many steps there had been, and the size of the last
         self._programs: deque[tuple[bool, int]] = deque(maxlen=LEAST_STEPS)
 
     @property
@@ -86,6 +92,7 @@ class Series:
         """Another process takes the series over."""
         self.monitor.detector.restart()
         self.activity.restart()
+        self._before_restart = self.steps, _size(self.last)
 
     def count(self, finished: Finished, arrival: Arrival) -> None:
         """Everything but the phase counters."""
@@ -105,10 +112,14 @@ class Series:
             self.last, self.last_end, self._last_set = step, end, arrival.now
         if step.phases():
             self._programs.append((bool(step.bubble_ns), step.kernels or 0))
+        # The second step shows whether it is still the same job: the first also sets things up.
+        steps, size = self._before_restart
+        if size and self.steps == steps + 2 and abs(_size(step) - size) > OTHER_JOB_SHARE * size:
+            self.monitor.forget_normal()
         self.recent.add(figures_of(step), arrival.now)
         verdict, spike = self.monitor.add(finished, end)
         if spike:
             spike.id = next(_spike_ids)
         self.has_live_steps |= not arrival.is_old
         if verdict.normal and not arrival.is_old:
-            self.spikes.add(spike, arrival.now)
+            self.spikes.add(step.step or 0, spike, arrival.now)

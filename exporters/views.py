@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from ..stream.baseline import figures_of
 from ..stream.columns import NO_TIME, TaskFlag
 from ..stream.monitor import Spike
 from ..stream.results import Links, Step
@@ -54,7 +53,7 @@ def spike_view(series: Series, spike: Spike) -> View:
             "signals": spike.signals,
             "period": spike.period,
             "begins_regression": spike.begins_regression,
-            "ns": figures_of(spike.step),
+            "ns": spike.figures,
             "normal_ns": spike.normal,
             "has_trace": bool(spike.around),
         }

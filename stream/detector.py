@@ -48,18 +48,19 @@ class _Track:
         if len(self._recent) > RECENT and (oldest := self._recent.popleft())[1]:
             self.baseline.add(oldest[0])
 
+    def _shifted(self, name: str, sign: int, normal: Figures) -> list[Figures]:
+        margin = max(SHIFT_SHARE * normal[STEP], SHIFT_SIGMAS * self.baseline.sigma(name))
+        shifted = [each for each, _ in self._recent if name in each and sign * (each[name] - normal[name]) > margin]
+        return shifted if len(shifted) >= SHIFTED else []
+
     def follow_shift(self, normal: Figures, time: float) -> Verdict:
-        rebased = regressed = False
-        for name, median in normal.items():
-            margin = max(SHIFT_SHARE * normal[STEP], SHIFT_SIGMAS * self.baseline.sigma(name))
-            for sign in (1, -1):
-                shifted = [each for each, _ in self._recent if sign * (each.get(name, median) - median) > margin]
-                if len(shifted) >= SHIFTED and not rebased:
-                    rebased, regressed = True, name == STEP and sign > 0
-                    baseline = Baseline(shifted)
-        if rebased:
-            self.baseline = baseline
+        shifted = next(filter(None, (self._shifted(name, sign, normal) for name in normal for sign in (1, -1))), None)
+        # A quiet phase shows a change sooner than the noisier whole does.
+        rebased, regressed = bool(shifted), False
+        if shifted:
+            self.baseline = Baseline(shifted)
             self._recent.clear()
+            regressed = self.baseline.medians()[STEP] > normal[STEP] * (1 + SHIFT_SHARE)
         if regressed:
             self.regression = Regression(self.regression.normal_ns if self.regression else normal[STEP], time)
         elif regression := self.regression:

@@ -51,7 +51,10 @@ class Engine:
         """Whether the profiler has written its last markers. On a CPU target those are its `cpu_*` files."""
         if self.prof and (self.prof.records_anything or self.prof.ended):
             return self.prof.ended
-        return self.framework.info is not None or self.framework.has_cpu_ops
+        marks = self.store.marks
+        # stop() right after step() leaves a folder that holds nothing but the mark that it closes.
+        is_leftover = len(marks) == 1 and not marks.read(0, 1)["work_ops"][0] and self.framework.name == "mindspore"
+        return self.framework.info is not None or self.framework.has_cpu_ops or is_leftover
 
     @property
     def stale(self) -> bool:
@@ -97,11 +100,11 @@ class Engine:
         """Call this before feeding profiler_info or profiler_metadata anew: the frameworks rewrite them."""
         self.framework.documents.contents.pop(name, None)
 
-    def refresh(self) -> None:
+    def refresh(self, final: bool = False) -> None:
         """Reads the small files that have been fed."""
         self.framework.refresh()
         if self.prof:
-            self.prof.refresh()
+            self.prof.refresh(final)
 
     def poll(self, now: float | None = None) -> Progress:
         """What has become known. Pass monotonic seconds if every file has just been fed to its end."""
@@ -112,7 +115,7 @@ class Engine:
         return self._advance(None, final=True)
 
     def _advance(self, now: float | None, final: bool) -> Progress:
-        self.refresh()
+        self.refresh(final)
         yield from self.framework.poll(self.prof.host_control if self.prof else None, now, final)
         if self.prof:
             yield from self.prof.poll(now, final)

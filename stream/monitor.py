@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from .baseline import Figures, figures_of
+from .baseline import STEP, Figures, figures_of
 from .breakdown import Breakdown
 from .detector import Detector, Verdict
 from .explanation import Explanation, explain
@@ -23,6 +23,7 @@ class Spike:
     signals: tuple[str, ...]
     period: int | None
     begins_regression: bool
+    figures: Figures
     normal: Figures
     explanation: Explanation
     around: list[Finished]  # the step and its neighbours, for as long as their links are kept
@@ -46,12 +47,22 @@ class Monitor:
         if self._awaits_next and self._awaits_next.around and not is_first:
             self._awaits_next.around.append(finished)
         figures, spike = figures_of(step), None
+        idle_before = step.start_ns - links.start if links and step.start_ns is not None else 0
+        figures |= {name: figures[name] + idle_before for name in (STEP, "free") if name in figures}
         verdict = self.detector.judge(step.step or 0, figures, is_first, time)
         if verdict.spiked or verdict.regressed:
             explanation = explain(figures, verdict.normal, links, self._usual)
             around = [each for each in (previous, finished) if each and links and each.links]
             spike = Spike(
-                step, time, verdict.spiked, verdict.period, verdict.regressed, verdict.normal, explanation, around
+                step,
+                time,
+                verdict.spiked,
+                verdict.period,
+                verdict.regressed,
+                figures,
+                verdict.normal,
+                explanation,
+                around,
             )
             self.spikes.append(spike)
             self._trim_traces()
@@ -63,6 +74,10 @@ class Monitor:
             self._usual.clear()
         self._awaits_next = spike
         return verdict, spike
+
+    def forget_normal(self) -> None:
+        self.detector = Detector()
+        self._usual.clear()
 
     def _trim_traces(self) -> None:
         rows = 0

@@ -47,7 +47,8 @@ class Periods:
             earlier = list(takewhile(alike.__contains__, count(number - period, -period)))
             # A period that counts from the job's start has that as one more return.
             returns = len(earlier) + (period >= 10 and abs(earlier[-1] - period) <= 1)
-            others = len(unexplained.difference(earlier))
+            # One checkpoint can spill over into the next step.
+            others = len(unexplained.difference(step + near for step in (number, *earlier) for near in (-1, 0, 1)))
             is_known = alike[number - period].period == period
             if is_known or (returns >= 2 and others * (others / span) ** (returns - 1) < CHANCE):
                 for past in (own, *map(alike.__getitem__, earlier)):

@@ -86,10 +86,19 @@ class Steps:
         for phase in PHASES:
             rows[phase] = [-1 if (ns := getattr(step, f"{phase}_ns")) is None else ns for step in steps]
         self.table.append(rows)
+        spans = self._with_idle_before(rows) if self.on_device else rows
         self._end, self._offset, self._had_work = int(rows["end"][-1]), int(rows["offset"][-1]), worked[count - 1]
         with_host = not self.on_device or bool(self._store.clock and self._store.clock.dated)
-        kept = links.split(rows, with_host) if links else [None] * count
+        kept = links.split(spans, with_host) if links else [None] * count
         return list(map(Finished, steps, kept, (marks["index"] == 0).tolist()))
+
+    def _with_idle_before(self, rows: Array) -> Array:
+        """The device's marks leave out the time between two steps, which is where a stall falls."""
+        spans = rows.copy()
+        spans["start"] = spans["mark_start"] = np.append(
+            rows["start"][0] if self._end == NO_TIME else self._end, rows["end"][:-1]
+        )
+        return spans
 
     def _fitting(self, marks: Array) -> Array:
         """As many of the marks as can be worked on at once."""

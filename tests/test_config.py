@@ -18,7 +18,13 @@ def test_paths_count_from_the_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n\r\n"), CLEAN.replace("quiet_seconds", "Quiet-Seconds")]
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("quiet_seconds", "Quiet-Seconds"),
+        CLEAN.replace("30", '"30"'),
+    ],
 )
 def test_a_file_as_editors_save_it_is_the_same(tmp_path, text):
     assert loaded(tmp_path, text) == loaded(tmp_path, CLEAN)

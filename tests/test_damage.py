@@ -131,8 +131,11 @@ def test_a_missing_anchor_is_named(files):
 def test_text_files_saved_by_another_editor_give_the_same_steps(files):
     is_text = ("info.json", "sample.json", "_info", ".log", "_dic.slice_0", "info.json.0", "_info.0", ".log.0")
     edited = {
-        name: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") for name, data in files.items() if name.endswith(is_text)
+        name: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n").rstrip()
+        for name, data in files.items()
+        if name.endswith(is_text)
     }
+    edited |= {f"{name}.done": b"filesize:%d\n" % len(data) for name, data in edited.items()}
     engine, steps = one_pass(files | edited)
     assert steps == one_pass(files)[1]
     assert not engine.store.problems.listed()

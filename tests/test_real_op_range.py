@@ -89,3 +89,11 @@ def test_cpu_kernels_and_scopes_equal_the_vendors(captures, tmp_path):
         # The vendor's times pass through a float.
         assert all(abs(own - start) <= 256 for (own, _), (start, _) in zip(ours, theirs, strict=True))
     assert "ProfilerActivity.CPU" in results.manifest["notes"][0]
+
+
+def test_the_folder_that_stop_leaves_is_no_hang(captures, tmp_path):
+    with Daemon(tmp_path) as daemon:
+        copy(captures / "ms-cpu-2.10.0-pynative-everystep", daemon.root / "run")
+        daemon.wait_until_closed(5)
+        assert daemon.total("steps_total") == 4
+        assert daemon.total("run_state", state="between_windows") == 1

@@ -11,12 +11,13 @@ import pytest
 
 from stepwatch.exporters.activity import Activity
 from stepwatch.exporters.recent import Recent
+from stepwatch.exporters.series import Arrival, Labels, Series
 from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
 from stepwatch.stream.breakdown import Cause, gaps
 from stepwatch.stream.columns import OpKind, TaskFlag
 from stepwatch.stream.detector import Detector
 from stepwatch.stream.op_types import collective_type, kernel_type
-from stepwatch.stream.results import HOST_RANGE, LINK, Links
+from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
 from stepwatch.stream.simulator import Fault, Job
 from support.commands import stepwatch
 from support.files import append, write_job
@@ -203,3 +204,38 @@ def test_silence_is_judged_by_the_runs_cadence():
     assert activity.state(2810) == "killed"
     activity.saw(2801, in_window=False)
     assert activity.state(2810) == "finished"
+
+
+def counted(series, steps, start=0):
+    for number, ms, kernels in steps:
+        step = Step(step=number, start_ns=(start + number) * 10**9, duration_ns=ms * MS, kernels=kernels)
+        series.count(Finished(step), Arrival(0, 0, is_old=False))
+    return series
+
+
+def test_a_rise_that_shows_first_in_a_quiet_phase_is_a_regression():
+    for seed in range(20):
+        detector, random = Detector(), Random(seed)
+        for number in range(120):
+            compute, free = int(random.gauss(100, 3) * MS), 10 * MS * (number > 60)
+            detector.judge(number, {"step": compute + free, "compute": compute, "free": free}, False, number)
+        assert detector.slowdown == pytest.approx(1.1, abs=0.03)
+
+
+def test_a_stall_between_the_devices_marks_is_a_free_time_spike():
+    spikes = spikes_of(replace(ONE_RANK, marks="device", faults=(Fault(12, 0, "stall", 40 * MS),)))
+    assert [(key, spike.signals) for key, spike in spikes.items()] == [((0, 12), ("step", "free"))]
+    assert "waiting for data" in spikes[0, 12].explanation.lines[0]
+
+
+@pytest.mark.parametrize("slow", [(24, 44, 64), (26, 27, 52, 53)])
+def test_a_checkpoints_first_returns_stop_counting_toward_a_page(slow):
+    steps = [(number, 300 if number in slow else 100, 9) for number in range(70) if number % 20 < 15]
+    assert counted(Series(Labels("r", "w", ""), 8, 300), steps).spikes.recent == {"step": 0}
+
+
+@pytest.mark.parametrize(("kernels", "slowdown"), [(100, 2), (200, 1)])
+def test_a_restart_keeps_the_baseline_unless_it_is_another_job(kernels, slowdown):
+    series = counted(Series(Labels("r", "w", ""), 8, 300), [(number, 100, 100) for number in range(30)])
+    series.restart()
+    assert counted(series, [(number, 200, kernels) for number in range(30)], 50).monitor.detector.slowdown == slowdown

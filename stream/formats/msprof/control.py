@@ -63,8 +63,10 @@ def _mhz(stated: float | str) -> float | None:
     return float(text) if re.fullmatch(r"[1-9][0-9]{0,4}(\.[0-9]*)?", text) else None
 
 
-def _anchor_log(text: str) -> dict[str, int]:
-    values = {key: int(value) for key, value in _LOG_LINE.findall(text)}
+def _anchor_log(text: str, is_whole: bool) -> dict[str, int]:
+    if not (is_whole or text.endswith("\n")):
+        raise ValueError("its last number may be half written")
+    values = {key: int(value) for key, value in _LOG_LINE.findall("\n".join(text.splitlines()) + "\n")}
     if not {"cntvct", "clock_monotonic_raw"} <= values.keys():
         raise ValueError("it lacks cntvct or clock_monotonic_raw")
     return values
@@ -78,6 +80,7 @@ class Control:
         self.info: Info | None = None
         self.clock: Clock | None = None
         self.start_ns, self.end_ns = 0, NEVER
+        self.is_whole = False  # nothing more will be fed
         self.records_tasks = False
         self.ended = False
 
@@ -95,7 +98,7 @@ class Control:
             return
         if self._device is None:
             self.clock = self.counter_clock(self.info.host_mhz) if self.info.host_mhz else self.monotonic_clock()
-        elif self.info.device_mhz and (log := self._documents.parse(self.path("dev_start.log"), _anchor_log)):
+        elif self.info.device_mhz and (log := self._log("dev_start.log")):
             self.clock = self.counter_clock(self.info.device_mhz, log["cntvct"])
 
     def monotonic_clock(self) -> Clock | None:
@@ -103,7 +106,7 @@ class Control:
         return Clock(1000, start.monotonic_ns, self.start_ns) if start else None
 
     def counter_clock(self, mhz: float, anchor_ticks: int | None = None) -> Clock | None:
-        start, log = self._start(), self._documents.parse(self.path("host_start.log"), _anchor_log)
+        start, log = self._start(), self._log("host_start.log")
         if not (start and log and self.info):
             return None
         monotonic = log["clock_monotonic_raw"] + int(log.get("cntvct_diff", 0) * 1000 / (self.info.host_mhz or 1000))
@@ -127,8 +130,11 @@ class Control:
             *(() if self._device is None else ("dev_start.log",)),
         ):
             if self.path(name) not in self._documents.contents:
-                return self.path(name), "this file is missing"
+                return self.path(name), "this file is missing or empty"
         return self.path("info.json"), "this file and its neighbours give no clock"
+
+    def _log(self, name: str) -> dict[str, int] | None:
+        return self._documents.parse(self.path(name), lambda text: _anchor_log(text, self.is_whole))
 
     def _start(self) -> _Start | None:
         if start := self._documents.json(self.path("start_info"), _Start):

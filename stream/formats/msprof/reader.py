@@ -84,7 +84,12 @@ class ProfReader:
     @property
     def came_late(self) -> bool:
         parts = self._dictionary, *([self._host.records] if self._host else ()), *self._devices.values()
-        return any(part.came_late for part in (*parts, *self.inboxes.values()))
+        used = [
+            (self.device_controls[number].clock, each.log.clock) for number, each in self._devices.items() if each.log
+        ]
+        used += [(self.host_control.clock, self._host.records.clock)] if self._host and self.host_control.clock else []
+        clock_changed = any(stated != in_use for stated, in_use in used)
+        return clock_changed or any(part.came_late for part in (*parts, *self.inboxes.values()))
 
     def feed(self, file: re.Match[str], data: bytes) -> None:
         control = self.host_control
@@ -111,7 +116,10 @@ class ProfReader:
         elif len(text) < MAX_DONE_BYTES and b"\n" not in text and b"time" not in text:
             self._half_done[file[0]] = text
 
-    def refresh(self) -> None:
+    def refresh(self, final: bool = False) -> None:
+        for control in (self.host_control, *self.device_controls.values()) if final else ():
+            control.is_whole = True
+            self._changed.add(control)
         while self._changed:
             self._changed.pop().refresh()
 

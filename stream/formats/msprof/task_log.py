@@ -50,7 +50,7 @@ class TaskLog:
         self.inbox = inbox
         self.progress = NO_TIME
         self.running = np.zeros(0, RUN)
-        self._clock = clock
+        self.clock = clock
         self._dtype = _HWTS if inbox.format == "hwts" else _STARS_V6 if is_v6 else _STARS
         self._records = RecordReader(inbox, self._dtype, MAGIC)
 
@@ -60,13 +60,13 @@ class TaskLog:
         kind = records["head"] & (7 if self._dtype is _HWTS else 63)
         has_subtasks = self._dtype is _STARS
         wanted = (kind <= 1) | has_subtasks & ((kind == _SUBTASK_START) | (kind == _SUBTASK_END))
-        edges = self._edges(self._records.timely(records, self._clock, exempt=~wanted), wide)
+        edges = self._edges(self._records.timely(records, self.clock, exempt=~wanted), wide)
         self.progress = int(edges["start"].max(initial=self.progress))
         return self._pair(join((self.running, edges), RUN)), len(records)
 
     def _edges(self, records: Array, wide: bool) -> Array:
         edges = np.zeros(len(records), RUN)
-        edges["start"] = self._clock.to_ns(records["time"])
+        edges["start"] = self.clock.to_ns(records["time"])
         edges["is_end"] = records["head"] & 1
         edges["type"] = entry = records["head"] >> 10
         if self._dtype is _HWTS:
