@@ -55,10 +55,10 @@ class Api:
                 runs[series.labels.run]["series"].append(series_view(series, time.time()))
         for capture in sorted(self._service.captures.copy().values(), key=lambda capture: capture.idle_seconds):
             # A run that has been forgotten is not listed, but one whose captures gave no series is.
-            is_listed = capture.run in runs or (
-                self._query.get("run", capture.run) == capture.run and capture.is_recent
+            is_listed = capture.named.run in runs or (
+                self._query.get("run", capture.named.run) == capture.named.run and capture.is_recent
             )
-            if is_listed and len(listed := runs[capture.run]["captures"]) < CAPTURES_LISTED:
+            if is_listed and len(listed := runs[capture.named.run]["captures"]) < CAPTURES_LISTED:
                 listed.append(capture.view())
         return [{"run": name} | run for name, run in sorted(runs.items())]
 

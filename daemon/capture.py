@@ -17,7 +17,7 @@ from .config import Config
 from .counting import Counting
 from .discovery import Source
 from .finalize import finalize
-from .naming import named
+from .naming import named, window_order
 from .reading import Reading
 from .registry import Registry
 from .tail import Rewritten, Signature, survey
@@ -50,7 +50,9 @@ def _monotonic(file_time_ns: int) -> float:
 class Capture:
     def __init__(self, source: Source, config: Config, registry: Registry, is_old: bool) -> None:
         self.source = source
-        self.run = named(source, config.run_of(source.folder)).run
+        self.named = named(source, config.run_of(source.folder))
+        self.order = window_order(source)
+        self.follows_open_window = False  # of the same process, whose steps should be counted first
         self.state = State.WAITING
         self.is_gone = False
         self.due = self.caught_up_at = time.monotonic()
@@ -127,6 +129,7 @@ class Capture:
         self.due = began + TICK_SECONDS
         # What waits for other files has given up after two such times, and then only new bytes change anything.
         live = began - max(self._grew_at, self._opened_at) < 3 * DUE_SECONDS or began - self._polled_at > DUE_SECONDS
+        live &= not (self.follows_open_window and self.source.prof)
         self._polled_at = began if live else self._polled_at
         try:
             yield from self.counting.count(reading, reading.read(live))
@@ -150,7 +153,7 @@ class Capture:
 
     def _is_over(self, reading: Reading) -> bool:
         engine, idle = reading.engine, self.idle_seconds
-        if idle < SETTLE_SECONDS:
+        if idle < SETTLE_SECONDS or self.follows_open_window:
             return False
         if engine.prof and not engine.prof.host_control.clock and self.source.folder.is_dir():
             return idle >= min(self._config.quiet_seconds, COPY_SECONDS if engine.ended else inf)

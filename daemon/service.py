@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
+from itertools import chain
 from pathlib import Path
 
 from .capture import Capture, State
@@ -11,6 +12,7 @@ from .config import Config
 from .discovery import Source
 from .finder import Finder
 from .memory import return_freed_memory
+from .naming import Named
 from .registry import Registry
 
 TURN_SECONDS = 0.03
@@ -18,6 +20,7 @@ IDLE_SECONDS = 0.05
 HOUSEKEEPING_SECONDS = 0.25
 MAX_OPEN = 128  # further captures wait
 OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
+OVERTAKE_SECONDS = 3
 STUCK_SECONDS = 120
 MOVES_REMEMBERED = 256  # the latest captures
 
@@ -76,9 +79,20 @@ class Service:
         self._admit()
         # Metrics come first: all captures that write their final files share one turn.
         writing = [capture for capture in self._active if capture.state == State.FINALIZING]
-        for capture in [*(capture for capture in self._active if capture.state != State.FINALIZING), *writing[:1]]:
+        for capture in chain(self._in_window_order(), writing[:1]):
             self._give_turn(capture)
         return self._finder.is_scanning or any(self._active.values()) or (bool(self._waiting) and not self._active)
+
+    def _in_window_order(self) -> Iterator[Capture]:
+        """The captures that are being read. A window that has long been silent holds up none after it."""
+        still_open: set[Named] = set()
+        for capture in sorted(self._active, key=lambda capture: capture.order):
+            if capture.state != State.FINALIZING:
+                capture.follows_open_window = capture.named in still_open
+                yield capture
+                is_due = capture.idle_seconds < OVERTAKE_SECONDS or self._active.get(capture) is not None
+                if capture.named.pid and capture.state in (State.WAITING, State.OPEN) and is_due:
+                    still_open.add(capture.named)
 
     def _found(self, source: Source) -> Capture | None:
         capture = self.captures.get(source.key)
@@ -103,7 +117,12 @@ class Service:
             status = capture.source.folder.stat()
         except OSError:
             return
-        place = status.st_dev, status.st_ino, capture.run, capture.source.key.name if capture.source.shared else ""
+        place = (
+            status.st_dev,
+            status.st_ino,
+            capture.named.run,
+            str(capture.source.key.relative_to(capture.source.folder)),
+        )
         earlier, self._by_inode[place] = self._by_inode.pop(place, None), capture
         if len(self._by_inode) > MOVES_REMEMBERED:
             del self._by_inode[next(iter(self._by_inode))]

@@ -91,7 +91,7 @@ def test_one_bubble_is_a_warning_for_the_two_ends_of_its_transfer(stack):
 
 
 @pytest.mark.parametrize(
-    ("run", "job", "steps"), [("stalls", JOB, (11, 17, 29)), ("rare", RARE_WINDOWS, (100_010, 200_019, 350_032))]
+    ("run", "job", "steps"), [("stalls", JOB, (11, 17, 29)), ("rare", RARE_WINDOWS, (100_010, 250_023, 350_032))]
 )
 def test_repeated_data_stalls_page_for_their_rank_alone(stack, run, job, steps):
     alerts = stack.alerts_after(run, replace(job, faults=tuple(Fault(step, 2, "stall", 20 * MS) for step in steps)))

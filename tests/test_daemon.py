@@ -1,5 +1,6 @@
 """`stepwatch run`, as a process, on real files."""
 
+import json
 import os
 import shutil
 import signal
@@ -277,3 +278,12 @@ def test_series_and_captures_that_have_expired_leave_nothing_behind(tmp_path):
         for run in daemon.root.iterdir():
             shutil.rmtree(run)
         until(lambda: daemon.get("/metrics")[1].count("device=") == before == daemon.total("captures"))
+
+
+def test_windows_that_land_at_once_are_counted_in_order(tmp_path):
+    write_job(tmp_path / "run", replace(ONE_RANK, windows=10, framework="torch"))
+    with Daemon(tmp_path) as daemon:
+        (tmp_path / "run").rename(daemon.root / "run")
+        daemon.wait_until_closed(10)
+        steps = json.loads(daemon.get(f"/api/v1/steps?token={(daemon.state / 'token').read_text()}")[1])["steps"]
+    assert [step["step"] for step in steps if step["first_in_window"]] == list(range(1, 41, 4))
