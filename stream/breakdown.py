@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,11 @@ class Gaps(NamedTuple):
     end: Array
     cause: Array  # of Cause's members
     host_range: Array  # the place in `Links.host` of the range behind a HOST_OP, else -1
+
+
+@lru_cache(4096)
+def _cause_in_name(name: str) -> Cause | None:
+    return Cause.GC if _GC.search(name) else Cause.SYNC if _SYNC.search(name) else None
 
 
 def _sums(keys: Array, values: Array, label: Callable[[int], str]) -> Counter[str]:
@@ -86,10 +92,8 @@ def gaps(links: Links) -> Gaps:
     if not len(host):
         return Gaps(start, end, cause, host_range)
 
-    def named(pattern: re.Pattern[str]) -> Array:
-        return np.isin(
-            host["name"], [name for name in np.unique(host["name"]).tolist() if pattern.search(links.names[name])]
-        )
+    distinct, inverse = distinct_values(host["name"])
+    by_name = np.array([_cause_in_name(links.names[name]) for name in distinct.tolist()], object)
 
     def fills(ranges: Array, share: float) -> Array:
         filled: Array = _covered(pick(host, ranges), start, end) >= share * (end - start)
@@ -107,9 +111,9 @@ def gaps(links: Links) -> Gaps:
             within = (host["start"] > host["start"][place]) & (host["end"] < host["end"][place]) & (inside > 0)
             if not fills(within, 0.5)[gap]:
                 cause[gap], host_range[gap] = Cause.HOST_OP, place
-    cause[fills(named(_SYNC), 0.5)] = Cause.SYNC
+    cause[fills((by_name == Cause.SYNC)[inverse], 0.5)] = Cause.SYNC
     cause[fills(host["kind"] == OpKind.DATA_WAIT, 0.5)] = Cause.DATA
-    cause[fills((host["kind"] == OpKind.GC) | named(_GC), 0.5)] = Cause.GC
+    cause[fills((host["kind"] == OpKind.GC) | (by_name == Cause.GC)[inverse], 0.5)] = Cause.GC
     return Gaps(start, end, cause, np.where(cause == Cause.HOST_OP, host_range, -1))
 
 

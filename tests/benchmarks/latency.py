@@ -1,7 +1,7 @@
 """A step's time from its bytes to /metrics, and what the daemon costs. Usage: python tests/benchmarks/latency.py
 
-Eight simulated ranks write in real time. A step's bytes count as on disk from the first moment at which one pass over
-the files so far gives that step whole.
+Simulated ranks, eight unless stated, write in real time. A step's bytes count as on disk from the first moment at
+which one pass over the files so far gives that step whole.
 """
 
 import sys
@@ -23,17 +23,18 @@ from support.files import append
 
 BASE = Job(stages=2, replicas=4, layers=8, microbatches=4, kernel_ns=500_000, run_ahead=1)
 JOBS = {
+    "MindSpore, one long window, one rank": replace(BASE, stages=1, replicas=1, steps=60),
     "torch_npu, one long window": replace(BASE, framework="torch", steps=60),
     "MindSpore, one long window": replace(BASE, steps=60),
     "MindSpore, windows of 5 steps": replace(BASE, steps=5, windows=6, gap_steps=5),
 }
 
 
-def has_step(writes, step, count):
-    return any(
-        each.step == step.step and each.phases() and each.kernels == step.kernels
-        for each in one_pass(files_of(writes[:count]))[1]
-    )
+def has_step(passes, writes, step, count):
+    if (step.capture, count) not in passes:
+        steps = one_pass(files_of(writes[:count]))[1]
+        passes[step.capture, count] = {(each.step, each.kernels) for each in steps if each.phases()}
+    return (step.step, step.kernels) in passes[step.capture, count]
 
 
 def measure(job, folder):
@@ -65,11 +66,11 @@ def measure(job, folder):
         own = dict(line.split() for line in daemon.get("/metrics")[1].splitlines() if line.startswith("process_"))
         elapsed = time.monotonic() - began
         assert "again" not in daemon.log
-    delays = []
+    delays, passes = [], {}
     for place, step in enumerate(steps):
         mine = [write for write in writes if write.path.startswith(step.capture)]
         inside = [replace(write, path=write.path.partition("/")[2]) for write in mine]
-        count = bisect_left(range(len(inside)), True, key=partial(has_step, inside, step))
+        count = bisect_left(range(len(inside)), True, key=partial(has_step, passes, inside, step))
         delays.append(seen[place] - written[id(mine[count - 1])])
     rate = sum(step.kernels for step in steps) * job.ranks / elapsed
     cpu, resident = (
