@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ..exporters.manifest import Manifest
+from ..stream.engine import Progress
 from ..stream.results import Finished, Step
 from .config import Config
 from .discovery import OnError, Source, walk
@@ -48,18 +49,20 @@ class Analysis:
         with closing(self.reading) as reading:
             total = survey(reading.source).bytes
             try:
-                for _ in reading.read_once():
-                    self._on_progress("reading", reading.bytes_read, total)
+                yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
             except Rewritten as error:
                 raise OSError(0, "it was rewritten while being read", str(error)) from None
-            for found in reading.engine.finish():
-                if isinstance(found, Finished):
-                    yield found
-                else:
-                    self._on_progress("finding steps", *reading.engine.progress)
+            yield from self._steps_in(reading.engine.finish(), "finding steps", lambda: reading.engine.progress)
             self.manifest = reading.manifest()
             if self._output is not None and self.manifest.has_content:
                 self.folder = self._write(self.manifest, Path(self._output).resolve())
+
+    def _steps_in(self, progress: Progress, doing: str, amounts: Callable[[], tuple[int, int]]) -> Iterator[Finished]:
+        for found in progress:
+            if isinstance(found, Finished):
+                yield found
+            else:
+                self._on_progress(doing, *amounts())
 
     def _write(self, manifest: Manifest, output: Path) -> Path:
         with closing(finalize(self.reading, manifest, output)) as writing:

@@ -121,3 +121,9 @@ def test_sends_in_a_group_that_is_no_pipeline_are_pointed_out(tmp_path):
         tmp_path / NAME, files | {"profiler_metadata.json": files["profiler_metadata.json"].replace(b'"pp"', b'"cp"')}
     )
     assert "it is a cp group: add it to not_pipeline_groups" in stepwatch("analyze", tmp_path).stderr
+
+
+@pytest.mark.parametrize("framework", ["mindspore", "torch"])
+def test_a_capture_that_takes_many_reads_gives_every_step(tmp_path, framework):
+    truth = write_job(tmp_path, Job(stages=1, replicas=1, layers=8, microbatches=4, steps=100, framework=framework))
+    assert figures(Analysis(*find_captures(tmp_path))) == figures(truth)

@@ -35,8 +35,8 @@ def python_interface(capture, scratch):
     began = time.perf_counter()
     (source,) = find_captures(capture)
     analysis = Analysis(source, Config(counter_mhz=MHZ))
-    for _ in analysis:
-        pass
+    steps = sum(step.step is not None for step in analysis)
+    assert steps == analysis.manifest.counts["steps"]
     return time.perf_counter() - began, analysis.manifest
 
 
