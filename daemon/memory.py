@@ -5,6 +5,9 @@ import gc
 
 import numpy as np
 
+from ..stream.breakdown import cause_in_name
+from ..stream.op_types import kernel_type, range_kind
+
 
 def keep_freed_memory() -> None:
     """Once glibc has freed a block this large, it stops faulting memory in anew for each batch."""
@@ -12,6 +15,8 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
+    for cached in (kernel_type, range_kind, cause_in_name):
+        cached.cache_clear()
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it, or needs it
         trim(0)

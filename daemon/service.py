@@ -174,6 +174,9 @@ class Service:
         self._most_held = max(self._most_held, held)
         if held < self._most_held / 2:
             self._most_held = held
+            # The few objects that outlive a crowd keep the memory of all of it.
+            self._by_inode = {place: each for place, each in self._by_inode.items() if each.is_recent}
+            self.captures = dict(self.captures)
             return_freed_memory()
         states = Counter(capture.state for capture in self.captures.values())
         behind = [

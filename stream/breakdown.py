@@ -40,7 +40,7 @@ class Gaps(NamedTuple):
 
 
 @lru_cache(4096)
-def _cause_in_name(name: str) -> Cause | None:
+def cause_in_name(name: str) -> Cause | None:
     return Cause.GC if _GC.search(name) else Cause.SYNC if _SYNC.search(name) else None
 
 
@@ -93,7 +93,7 @@ def gaps(links: Links) -> Gaps:
         return Gaps(start, end, cause, host_range)
 
     distinct, inverse = distinct_values(host["name"])
-    by_name = np.array([_cause_in_name(links.names[name]) for name in distinct.tolist()], object)
+    by_name = np.array([cause_in_name(links.names[name]) for name in distinct.tolist()], object)
 
     def fills(ranges: Array, share: float) -> Array:
         filled: Array = _covered(pick(host, ranges), start, end) >= share * (end - start)
