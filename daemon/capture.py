@@ -31,6 +31,7 @@ WEAK_SETTLE_SECONDS = 2.0  # without profiler_info, nothing says that op_range h
 COPY_SECONDS = 30  # an ended capture without its first files is probably being copied
 PROBLEMS_SHOWN = 10
 RECHECK_SECONDS = 60
+CHECK_SHARE = 0.01  # of one core, for each closed capture
 REREAD_SECONDS_PER_BYTE = 20 / 50e6  # reading again may take a twentieth of the time
 
 
@@ -92,8 +93,11 @@ class Capture:
 
     def check(self) -> None:
         """Looks whether a capture that is closed has grown, or has been deleted."""
-        self.due, self.is_gone = time.monotonic() + self._recheck_seconds(), not self.source.folder.is_dir()
-        if (signature := self._survey()).exceeds(self._signature):
+        began, signature = time.monotonic(), self._survey()
+        # A long capture has tens of thousands of files.
+        self.due = began + max(self._recheck_seconds(), (time.monotonic() - began) / CHECK_SHARE)
+        self.is_gone = not self.source.folder.is_dir()
+        if signature.exceeds(self._signature):
             self._signature = signature
             self._grew_at, self.caught_up_at = _monotonic(self._signature.changed_ns), time.monotonic()
             self.close(State.WAITING)
