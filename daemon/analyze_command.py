@@ -34,7 +34,7 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
         if not found:
             errors.append(f"{path}: {NONE_FOUND}")
     for error in errors:
-        _say(f"error: {error}")
+        say(f"error: {error}")
     return list(sources.values()), not errors
 
 
@@ -55,7 +55,7 @@ def _analyze(source: Source, config: Config, output: str | None, as_json: bool) 
     except BrokenPipeError:
         raise
     except OSError as error:
-        _say(f"error: {source.folder}: {describe(error)}")
+        say(f"error: {source.folder}: {describe(error)}")
         return False
     return report_capture(analysis)
 
@@ -65,11 +65,11 @@ def report_capture(analysis: Analysis) -> bool:
     assert analysis.manifest
     source = analysis.reading.source
     for note in analysis.manifest.notes:
-        _say(f"note: {source.name}: {note}")
+        say(f"note: {source.name}: {note}")
     for problem in analysis.manifest.problems:
-        _say(f"error: {source.folder}/{problem}" + f" ({problem.count} times)" * (problem.count > 1))
+        say(f"error: {source.folder}/{problem}" + f" ({problem.count} times)" * (problem.count > 1))
     if analysis.folder:
-        _say(f"wrote {analysis.folder}")
+        say(f"wrote {analysis.folder}")
     return not analysis.manifest.problems
 
 
@@ -82,5 +82,5 @@ def _progress(stack: ExitStack, as_json: bool) -> OnProgress:
     return stack.enter_context(closing(ProgressBar()))
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     click.echo(printable(text), err=True)

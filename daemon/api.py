@@ -8,7 +8,8 @@ from http import HTTPStatus
 
 import msgspec
 
-from ..exporters.series import Labels, Series
+from ..exporters.labels import Labels
+from ..exporters.series import Series
 from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, kernel_views, series_view, spike_view, step_views
 from .service import Service

@@ -169,8 +169,7 @@ class Capture:
 
     def _summarize(self, reading: Reading, notes: list[str]) -> None:
         problems = [text_of(str(problem)) for problem in reading.engine.store.problems.listed()[:PROBLEMS_SHOWN]]
-        steps = sum(len(steps.table) for steps in reading.engine.steps.values())
-        self._summary = self._summary | {"steps": steps, "notes": notes, "problems": problems}
+        self._summary = self._summary | {"steps": reading.engine.step_count, "notes": notes, "problems": problems}
 
     def _read_again(self, why: str) -> None:
         log.info("%s: reading it again, as %s", self.source.folder, why)

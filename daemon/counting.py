@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from ..exporters.series import Arrival, Labels, RankInfo, Series
+from ..exporters.series import Arrival, Series
 from ..stream.columns import NO_TIME, SECOND
 from ..stream.engine import Progress
 from ..stream.problems import Damage
@@ -114,14 +114,12 @@ class Counting:
         devices = reading.engine.devices
         if None not in devices and self._writer and (placeholder := self._series.pop(None, None)):
             self._registry.drop_if_unused(placeholder, self._writer)
-        learnt = reading.rank, reading.stage, reading.framework, reading.framework_version
-        info = RankInfo(*("" if each is None else str(each) for each in learnt))
         wrote_at, is_recording = reading.changed_at, not reading.engine.ended
         # A job may well end during a window's warm-up, when its folder is there but empty.
         in_window = is_recording and any(reading.engine.store.records.values())
         for series in [self._series_of(reading, device) for device in devices]:
             with self._registry.lock:
-                series.learn(info)
+                series.learn(reading.rank_info)
                 series.activity.saw(wrote_at, in_window)
                 # A job that hung before the daemon started is still worth an alert.
                 series.activity.was_live |= not self.is_old or bool(
@@ -135,7 +133,6 @@ class Counting:
             self._writer = Writer.of(reading.pid, reading.source.folder)
         series = self._series.get(device)
         if series is None or self._registry.series.get(series.labels) is not series:
-            labels = Labels(reading.named.run, reading.worker or "", "" if device is None else str(device))
-            series = self._series[device] = self._registry.claim(labels, self._writer)
+            series = self._series[device] = self._registry.claim(reading.labels(device), self._writer)
         self._registry.touch(series)
         return series

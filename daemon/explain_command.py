@@ -10,7 +10,8 @@ from typing import NamedTuple
 import click
 import msgspec
 
-from ..exporters.series import Arrival, Labels, RankInfo, Series
+from ..exporters.labels import Labels
+from ..exporters.series import Arrival, Series
 from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, spike_view
 from ..stream.baseline import MIN_STEPS, STEP
@@ -18,7 +19,7 @@ from ..stream.columns import SECOND
 from ..stream.explanation import spell
 from .access import Client
 from .analysis import Analysis
-from .analyze_command import report_capture, sources_under
+from .analyze_command import report_capture, say, sources_under
 from .config import Config
 from .naming import window_order
 from .text import describe, printable
@@ -67,7 +68,7 @@ class FromCaptures:
                 self.all_well &= report_capture(analysis)
             except OSError as error:
                 self.all_well = False
-                click.echo(printable(f"error: {describe(error)}"), err=True)
+                say(f"error: {describe(error)}")
 
     def _spikes(self, analysis: Analysis) -> Iterator[Found]:
         reading, waiting = analysis.reading, dict[Labels, Found]()
@@ -76,14 +77,14 @@ class FromCaptures:
             if step.step is None or step.cut_short:
                 continue
             # Without a device, only the process tells two ranks of one host apart.
-            labels = Labels(reading.named.run, reading.worker or "", "" if step.device is None else str(step.device))
+            labels = reading.labels(step.device)
             key = labels if labels.device else labels._replace(device=f"pid {reading.pid}")
             if (series := self._series.get(key)) is None:
                 series = self._series[key] = Series(labels, 1, self._config.quiet_seconds)
             if self._pids.setdefault(key, reading.pid) != reading.pid:
                 self._pids[key] = reading.pid
                 series.restart()
-            series.learn(RankInfo(*("" if each is None else str(each) for each in (reading.rank, reading.stage))))
+            series.learn(reading.rank_info)
             series.count(finished, Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old=False))
             # A spike waits for the next step, which belongs in its trace.
             if key in waiting:

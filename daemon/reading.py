@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..exporters.labels import Labels, RankInfo
 from ..exporters.manifest import Manifest, SourceFile, counts
 from ..stream.columns import SECOND
 from ..stream.engine import Engine, Progress, Settings
@@ -22,6 +23,10 @@ from .tail import CHUNK_BYTES, Tail
 from .text import text_of
 
 keep_freed_memory()
+
+
+def _label(value: object) -> str:
+    return "" if value is None else str(value)
 
 
 class Reading:
@@ -72,6 +77,13 @@ class Reading:
     def changed_at(self) -> float:
         """In Unix seconds. A file server's clock may be ahead of ours."""
         return min(self.tail.changed_ns / SECOND or self._opened_at, time.time())
+
+    @property
+    def rank_info(self) -> RankInfo:
+        return RankInfo(*map(_label, (self.rank, self.stage, self.framework, self.framework_version)))
+
+    def labels(self, device: int | None) -> Labels:
+        return Labels(self.named.run, _label(self.worker), _label(device))
 
     def has_ended(self) -> bool:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))

@@ -8,8 +8,9 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
+from ..exporters.labels import Labels
 from ..exporters.metrics import DaemonFigures
-from ..exporters.series import Labels, Series
+from ..exporters.series import Series
 from .config import Config
 
 RECENT_SECONDS = 10  # a job takes longer than this to restart

@@ -4,10 +4,8 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from rich import box
 from rich.console import Console
 from rich.progress import Progress, TaskID
-from rich.table import Table
 from rich.text import Text
 
 from ..stream.results import Step
@@ -61,7 +59,7 @@ def print_steps(reading: Reading, rows: Rows) -> None:
     if not rows.count:
         console.print("no steps\n")
         return
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table = terminal.table()
     for heading in ("Dev", "Step", *(f"{name}\nms" for name in _TIMES), *(name.replace(" ", "\n") for name in _COUNTS)):
         table.add_column(heading, justify="right", overflow="fold")
     for place, step in enumerate((*rows.first, *rows.last)):

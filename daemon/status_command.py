@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
+from . import terminal
 from .access import Client
-from .terminal import console
 from .text import printable
 
 PHASES = {"compute": "Compute", "communication": "Comm", "bubble": "Bubble", "free": "Free"}
@@ -22,7 +20,7 @@ _STYLES = {"recording": "green", "hung": "red", "killed": "red", "overdue": "yel
 
 
 def show_status(client: Client, watch: bool) -> None:
-    screen = console()
+    screen = terminal.console()
     if not watch:
         screen.print(_status(client))
         return
@@ -46,7 +44,7 @@ def _run(run: dict[str, Any]) -> Iterator[RenderableType]:
         f"{count} {state}" for state, count in Counter(each["state"] for each in run["captures"]).items()
     )
     yield Text.assemble((printable(run["run"]), "bold"), (f"  latest captures: {states}" if states else "", "dim"))
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table = terminal.table()
     for heading in ("Worker", "Dev", "Rank", "State", "Step", "ms", *PHASES.values(), "Spikes"):
         table.add_column(heading, justify="left" if heading in ("Worker", "State") else "right", overflow="fold")
     for series in run["series"]:

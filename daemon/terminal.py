@@ -1,4 +1,6 @@
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 
 def console() -> Console:
@@ -7,3 +9,7 @@ def console() -> Console:
     if not screen.is_terminal:
         screen.width = 200
     return screen
+
+
+def table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)

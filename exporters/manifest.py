@@ -48,7 +48,7 @@ def counts(engine: Engine) -> dict[str, int]:
     store, timelines = engine.store, engine.store.devices.values()
     return {
         "devices": len(timelines),
-        "steps": sum(len(steps.table) for steps in engine.steps.values()),
+        "steps": engine.step_count,
         "incomplete_steps": engine.incomplete_steps,
         "host_ops": store.host_ops,
         "cpu_kernels": len(store.cpu_kernels),

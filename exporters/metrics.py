@@ -12,7 +12,8 @@ from ..stream.baseline import STEP
 from ..stream.columns import SECOND
 from ..stream.engine import FORMATS
 from .activity import RunState
-from .series import DURATION_BUCKETS, Labels, RankInfo, Series
+from .labels import Labels, RankInfo
+from .series import DURATION_BUCKETS, Series
 
 # A value, or a mapping from each of the family's own labels in turn. None is unknown, and is left out.
 Values = float | Mapping[str, "Values"] | None

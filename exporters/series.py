@@ -11,6 +11,7 @@ from ..stream.columns import SECOND
 from ..stream.monitor import Monitor
 from ..stream.results import PHASES, Finished, Step
 from .activity import Activity
+from .labels import Labels, RankInfo
 from .recent import LEAST_STEPS, Recent
 from .spike_counts import SpikeCounts
 from .work import Work
@@ -29,19 +30,6 @@ OTHER_JOB_SHARE = 0.05
 OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
 
 _spike_ids = count(1)
-
-
-class Labels(NamedTuple):
-    run: str
-    worker: str
-    device: str  # empty for a capture that has none
-
-
-class RankInfo(NamedTuple):
-    rank: str = ""
-    stage: str = ""
-    framework: str = ""
-    version: str = ""
 
 
 class Arrival(NamedTuple):

@@ -83,7 +83,7 @@ def write_step_trace_time(engine: Engine, file: TextIO) -> Iterator[None]:
         if not len(timeline.tasks):
             continue
         windows = step_windows(engine, device)
-        first_op = store.ops.extent()[0] if store.clock and store.clock.dated and len(store.ops) else NO_TIME
+        first_op = store.ops.extent()[0] if store.is_dated and len(store.ops) else NO_TIME
         whole = Windows(*np.array([[0], [timeline.bounds[0]], [timeline.bounds[1]], [first_op]]))
         totals = _Totals(windows or whole, mindspore)
         for track, intervals in overlap_tracks(timeline):

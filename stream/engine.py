@@ -77,10 +77,14 @@ class Engine:
         return [None]
 
     @property
+    def step_count(self) -> int:
+        return sum(len(steps.table) for steps in self.steps.values())
+
+    @property
     def progress(self) -> tuple[int, int]:
         """How many marks have become steps, and how many there are."""
         marks = len(self.store.marks) * max(1, len(self.store.devices))
-        return sum(len(steps.table) for steps in self.steps.values()), marks
+        return self.step_count, marks
 
     @property
     def call_extent(self) -> tuple[int, int]:
@@ -126,7 +130,7 @@ class Engine:
             return
         for device, timeline in sorted(store.devices.items()):
             # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
-            has_marks = bool(store.clock and store.clock.dated and timeline.was_recording(*store.marks.extent()))
+            has_marks = store.is_dated and timeline.was_recording(*store.marks.extent())
             # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
             if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
                 yield from self._close(device, final)

@@ -134,6 +134,18 @@ def _parents(ends: Array) -> Array:
     return parents
 
 
+def pair_edges(keys: Array, is_end: Array) -> tuple[Array, Array, Array]:
+    """An end belongs to the start just before it with its key. Gives those starts and ends, in the order of the ends,
+    and the starts that are still open."""
+    order = np.argsort(keys, kind="stable")
+    same_key, ends = np.diff(keys[order]) == 0, is_end[order]
+    pairs = np.flatnonzero(same_key & ~ends[:-1] & ends[1:])
+    start_of = np.full(len(keys), -1)
+    start_of[order[pairs + 1]] = order[pairs]
+    paired = np.flatnonzero(start_of >= 0)
+    return start_of[paired], paired, np.sort(order[np.append(~same_key, True) & ~ends])
+
+
 def before_first_repeat(values: Array, claims: Array) -> int:
     """How many entries come before one whose value an earlier entry has claimed. Negative values are exempt."""
     positions = np.arange(len(values))

@@ -11,6 +11,7 @@ from .engine import Engine
 from .formats import framework, op_mark, op_range
 from .formats.msprof import reader as msprof
 from .formats.msprof.records import host_layout, layout
+from .formats.msprof.task_log import MAGIC
 from .formats.tlv import TlvReader
 from .inbox import Inbox, Piece
 
@@ -89,7 +90,7 @@ class Pacer:
             [
                 np.frombuffer(tail, _DEVICE_RECORD, 1, at)["time"][0]
                 for at in places
-                if tail[at + 2 : at + 4] == b"\xd3\x6b"
+                if tail[at + 2 : at + 4] == MAGIC.to_bytes(2, "little")
             ],
             np.int64,
         )

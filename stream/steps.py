@@ -88,7 +88,7 @@ class Steps:
         self.table.append(rows)
         spans = self._with_idle_before(rows) if self.on_device else rows
         self._end, self._offset, self._had_work = int(rows["end"][-1]), int(rows["offset"][-1]), worked[count - 1]
-        with_host = not self.on_device or bool(self._store.clock and self._store.clock.dated)
+        with_host = not self.on_device or self._store.is_dated
         kept = links.split(spans, with_host) if links else [None] * count
         return list(map(Finished, steps, kept, (marks["index"] == 0).tolist()))
 

@@ -97,6 +97,11 @@ class Store:
         self._first_unmarked = 0
         self._holes = np.zeros(0, np.int64)  # since the last mark
 
+    @property
+    def is_dated(self) -> bool:
+        """Whether the framework's times count from the Unix epoch, and so can be set against the device's."""
+        return self.clock is not None and self.clock.dated
+
     def device(self, number: int) -> Timeline:
         if number not in self.devices:
             self.devices[number] = Timeline(self.spool)

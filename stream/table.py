@@ -96,10 +96,16 @@ class Table:
         rows = join((pick(block, (block["start"] >= low) & (block["start"] < high)) for block in blocks), self.dtype)
         return rows.take(by_start(rows["start"], rows["end"]))
 
-    def in_order(self) -> Iterator[Array]:
-        for low, high in slices(NO_TIME + 1, NEVER, self):
-            if len(rows := self.starting(low, high)):
-                yield rows
+    def in_order(self, *others: "Table") -> Iterator[Array]:
+        """Batches of all its rows, merged with those of other tables of the same type."""
+        tables = [table for table in (self, *others) if len(table)]
+        for low, high in slices(NO_TIME + 1, NEVER, *tables):
+            parts = [rows for table in tables if len(rows := table.starting(low, high))]
+            if len(parts) > 1:
+                rows = join(parts, self.dtype)
+                yield rows.take(by_start(rows["start"], rows["end"]))
+            else:
+                yield from parts
 
     def _touching(self, low: int, high: int, index: str) -> Array:
         ranges = self._ranges[index]

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from stepwatch.exporters.activity import Activity
+from stepwatch.exporters.labels import Labels
 from stepwatch.exporters.recent import Recent
-from stepwatch.exporters.series import Arrival, Labels, Series
+from stepwatch.exporters.series import Arrival, Series
 from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
 from stepwatch.stream.breakdown import Cause, gaps
 from stepwatch.stream.columns import OpKind, TaskFlag

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, OP, Array, OpKind, column_at, join
-from ...stream.joins import by_start, distinct_values, map_distinct
+from ...stream.columns import Array, OpKind, column_at
+from ...stream.joins import distinct_values, map_distinct
 from ...stream.links import senders_of
 from ...stream.store import Store
-from ...stream.table import slices
 from .events import FIRST_EXTRA_THREAD, Process
 from .scopes import Scopes
 
@@ -28,11 +27,7 @@ def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None
 def framework_layer(store: Store, process: Process, is_torch: bool, shift: int) -> Iterator[None]:
     categories = np.array([_CATEGORIES.get(kind, "cpu_op" if is_torch else None) for kind in OpKind], object)
     flow = ("enqueue_to_dequeue", "async_task_queue") if is_torch else ("mindspore_to_self", "async_mindspore")
-    tables = [table for table in (store.ops, store.queue_ops, store.pauses) if len(table)]
-    for low, high in slices(NO_TIME + 1, NEVER, *tables):
-        ops = join((table.starting(low, high) for table in tables), OP)
-        if len(tables) > 1:
-            ops = ops.take(by_start(ops["start"], ops["end"]))
+    for ops in store.ops.in_order(store.queue_ops, store.pauses):
         start, names = ops["start"] + shift, store.strings.texts(ops["name"])
         args = _torch_args(store, ops) if is_torch else stored_args(store, ops["detail"])
         cats = categories[ops["kind"]].tolist()

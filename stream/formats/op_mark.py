@@ -7,6 +7,7 @@ import numpy as np
 from ..clock import Clock, nearest
 from ..columns import NO_TIME, OP, OpKind, columns, convert, join, pick
 from ..inbox import Inbox, Piece
+from ..joins import pair_edges
 from ..store import Store
 from .tlv import Fields, Layout, TlvReader
 
@@ -43,15 +44,9 @@ class OpMarkReader:
             return
         self.progress = max(self.progress, int(edges["time"].max()))
 
-        # A thread is in one enqueue and one dequeue at a time, so an end belongs to the start just before it.
+        # A thread is in one enqueue and one dequeue at a time.
         lanes = edges["thread"].astype(np.int64) << 2 | edges["category"] & DEQUEUE_BIT
-        order = np.argsort(lanes, kind="stable")
-        is_end = edges["category"][order] & END_BIT != 0
-        same_lane = np.diff(lanes[order]) == 0
-        pairs = np.flatnonzero(same_lane & ~is_end[:-1] & is_end[1:])
-        pairs = pairs[np.argsort(order[pairs + 1])]
-        starts, ends = edges.take(order[pairs]), edges.take(order[pairs + 1])
-        self._open = edges.take(order[np.append(~same_lane, True) & ~is_end])
+        starts, ends, self._open = map(edges.take, pair_edges(lanes, edges["category"] & END_BIT != 0))
 
         ops = convert(ends, OP)
         ops["start"], ops["end"], ops["number"] = starts["time"], np.maximum(starts["time"], ends["time"]), -1

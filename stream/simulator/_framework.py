@@ -4,8 +4,11 @@ from collections.abc import Callable
 from random import Random
 from struct import Struct
 
-from ._clock import US, grain
+from ._clock import US, Clock, grain
+from ._job import Job
+from ._layouts import Layout
 from ._program import Op
+from ._writers import FrameworkQueue
 
 Launch = Callable[[Op, int, int], int]
 """Launches an op on a thread at a time, and returns when that ends."""
@@ -47,3 +50,30 @@ class Framework:
 
     def _python_ns(self) -> int:
         return grain(US + US * self._random())
+
+
+class RecordingFramework(Framework):
+    """A framework that leaves op_range records in a queue."""
+
+    def __init__(
+        self,
+        pid: int,
+        launch: Launch,
+        random: Random,
+        *,
+        job: Job,
+        layout: Layout,
+        clock: Clock,
+        queue: FrameworkQueue,
+        path: str,
+    ) -> None:
+        super().__init__(pid, launch, random)
+        self._details = job.details
+        self._layout = layout
+        self._ticks = clock.host
+        self._add = queue.records.append
+        self._path = path
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Makes the state that is the framework's own."""

@@ -5,16 +5,12 @@ whose id the receiving task carries.
 """
 
 from functools import lru_cache
-from random import Random
 from struct import Struct
 from typing import NamedTuple
 
-from ._clock import US, Clock
-from ._framework import STACK, Framework, Launch, fields, tlv
-from ._job import Job
-from ._layouts import Layout
+from ._clock import US
+from ._framework import STACK, RecordingFramework, fields, tlv
 from ._program import HIDDEN_SHAPE, Kind, Op
-from ._writers import FrameworkQueue
 
 _NO_FLOW = 2**64 - 1
 _INDEXED = Struct("<5Qi3Hb3?")
@@ -64,27 +60,10 @@ def _fields(size: int, event: _Event, short: str, full: str, details: bool) -> b
     return fields(*pairs)
 
 
-class MindSpore(Framework):
-    def __init__(
-        self,
-        pid: int,
-        launch: Launch,
-        random: Random,
-        *,
-        job: Job,
-        layout: Layout,
-        clock: Clock,
-        queue: FrameworkQueue,
-        path: str,
-    ) -> None:
-        super().__init__(pid, launch, random)
-        self._details = job.details
-        self._layout = layout
-        self._ticks = clock.host
-        self._add = queue.records.append
-        self._path = path
-        has_shapes = job.details and layout.fixed_bytes == _INDEXED.size and not layout.shifted_events
-        self._shapes_path = path.replace("op_range", "record_shapes") if has_shapes else None
+class MindSpore(RecordingFramework):
+    def _set_up(self) -> None:
+        has_shapes = self._details and self._layout.fixed_bytes == _INDEXED.size and not self._layout.shifted_events
+        self._shapes_path = self._path.replace("op_range", "record_shapes") if has_shapes else None
         self._backend = 0
         self._flows = 0
         self._syncs = 0

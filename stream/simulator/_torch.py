@@ -5,15 +5,12 @@ correlation id ties each enqueue to its dequeue.
 """
 
 from functools import lru_cache
-from random import Random
 from struct import Struct
 
-from ._clock import US, Clock
-from ._framework import STACK, Framework, Launch, fields, tlv
-from ._job import Job
+from ._clock import US
+from ._framework import STACK, RecordingFramework, fields, tlv
 from ._layouts import Layout
 from ._program import HIDDEN_SHAPE, Kind, Op
-from ._writers import FrameworkQueue
 
 _RANGE = Struct("<3q4Q")
 _MARK = Struct("<q4Q")
@@ -36,26 +33,9 @@ def _fields(layout: Layout, name: str, details: bool) -> bytes:
     return fields(*pairs)
 
 
-class Torch(Framework):
-    def __init__(
-        self,
-        pid: int,
-        launch: Launch,
-        random: Random,
-        *,
-        job: Job,
-        layout: Layout,
-        clock: Clock,
-        queue: FrameworkQueue,
-        path: str,
-    ) -> None:
-        super().__init__(pid, launch, random)
-        self._details = job.details
-        self._layout = layout
-        self._ticks = clock.host
-        self._add = queue.records.append
-        self._path = path
-        self._marks_path = path.replace("op_range", "op_mark")
+class Torch(RecordingFramework):
+    def _set_up(self) -> None:
+        self._marks_path = self._path.replace("op_range", "op_mark")
         self._correlation = 0
         self._sequence = 0
         self._unmatched: dict[str, list[int]] = {}

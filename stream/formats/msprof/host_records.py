@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...clock import Clock
-from ...columns import MILLISECOND, NEVER, NO_TIME, SPAN, Array, columns, convert, join, pick
-from ...joins import by_start, groups, map_distinct
+from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
+from ...joins import groups, map_distinct
 from ...store import Store
-from ...table import Table, slices
+from ...table import Table
 from .dictionary import Dictionary
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors
@@ -152,11 +152,7 @@ class HostRecords:
         return min(lows), max(highs)
 
     def named_calls(self) -> Iterator[Array]:
-        for low, high in slices(NO_TIME + 1, NEVER, self.calls, self.frames):
-            calls = join((self.calls.starting(low, high), self.frames.starting(low, high)), CALL)
-            calls = calls.take(by_start(calls["start"], calls["end"]))
-            if not len(calls):
-                continue
+        for calls in self.calls.in_order(self.frames):
             spans = convert(calls, SPAN)
             spans["start"], spans["end"] = self.clock.to_ns(calls["start"]), self.clock.to_ns(calls["end"])
             labels = map_distinct(self._label_call, np.uint32, calls["level"], calls["type"], calls["item"])

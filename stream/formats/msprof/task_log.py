@@ -5,7 +5,7 @@ import numpy as np
 from ...clock import Clock
 from ...columns import NO_TIME, Array, columns, join, pick
 from ...inbox import Inbox, Piece
-from ...joins import Keyed
+from ...joins import Keyed, pair_edges
 from .records import RecordReader, layout
 from .vocabulary import QUEUE_ENTRIES, QUEUE_ENTRIES_V6, SUBTASKS
 
@@ -90,12 +90,7 @@ class TaskLog:
             wholes = np.flatnonzero(is_whole)
             enclosing = Keyed(keys[wholes], wholes).latest(keys[subtasks] | WHOLE, subtasks)
             edges["hidden"][wholes[enclosing[enclosing >= 0]]] = True
-        order = np.argsort(keys, kind="stable")
-        same_key, ends = np.diff(keys[order]) == 0, is_end[order]
-        pairs = np.flatnonzero(same_key & ~ends[:-1] & ends[1:])
-        start_of = np.full(len(edges), -1)
-        start_of[order[pairs + 1]] = order[pairs]
-        runs = edges.take(start_of[start_of >= 0])
-        runs["end"] = edges["start"][start_of >= 0]
-        self.running = edges.take(np.sort(order[np.append(~same_key, True) & ~ends]))
+        starts, ends, unfinished = pair_edges(keys, is_end)
+        runs, self.running = edges.take(starts), edges.take(unfinished)
+        runs["end"] = edges["start"][ends]
         return pick(runs, runs["end"] >= runs["start"])
