@@ -58,7 +58,7 @@ class Capture:
         self.is_gone = False
         self.due = self.caught_up_at = time.monotonic()
         self._config, self._registry = config, registry
-        self._signature = self._survey()
+        self._signature = survey(self.source)
         self.counting = Counting(registry, self._signature.bytes * is_old)
         self.oldest_ns, self.modified_ns = self._signature.oldest_ns, 0
         self._grew_at = self._opened_at = _monotonic(self._signature.changed_ns)
@@ -93,7 +93,7 @@ class Capture:
 
     def check(self) -> None:
         """Looks whether a capture that is closed has grown, or has been deleted."""
-        began, signature = time.monotonic(), self._survey()
+        began, signature = time.monotonic(), survey(self.source)
         # A long capture has tens of thousands of files.
         self.due = began + max(self._recheck_seconds(), (time.monotonic() - began) / CHECK_SHARE)
         self.is_gone = not self.source.folder.is_dir()
@@ -110,11 +110,8 @@ class Capture:
             log.error("%s: %s", self.source.folder, describe(error), exc_info=not isinstance(error, OSError))
             self._registry.figures.failures += 1
             self._summary = self._summary | {"problems": [text_of(describe(error))]}
-            self._signature = Signature() if isinstance(error, OSError) else self._survey()
+            self._signature = Signature() if isinstance(error, OSError) else survey(self.source)
             self.close(State.FAILED)
-
-    def _survey(self) -> Signature:
-        return survey(self.source)
 
     def _recheck_seconds(self) -> float:
         # File events do not report appends, and a job that was taken for killed may only be silent.
@@ -142,7 +139,7 @@ class Capture:
             self.caught_up_at, self.modified_ns = began, reading.tail.modified_ns
             self._summarize(reading, reading.notes(final=False))
             if self._is_over(reading):
-                self._signature, before = self._survey(), reading.bytes_read
+                self._signature, before = survey(self.source), reading.bytes_read
                 yield from self.counting.count(reading, reading.read(live=False, sweep=True))
                 if reading.bytes_read == before:
                     yield from self._finish(reading)

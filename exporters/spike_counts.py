@@ -34,6 +34,7 @@ class SpikeCounts:
             self.last_time[signal] = now
             self.last_excess_ns[signal] = spike.figures[signal] - spike.normal[signal]
         # Its earlier returns could not be told from other spikes. They must not add up to a page now.
-        for earlier, its_signals in self._recent if spike.period else ():
-            if spike.period and (number - earlier) % spike.period == 0:
-                its_signals.difference_update(spike.signals)
+        if spike.period:
+            for earlier, its_signals in self._recent:
+                if (number - earlier) % spike.period == 0:
+                    its_signals.difference_update(spike.signals)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from .baseline import STEP, Figures
-from .breakdown import UNTRACED, Breakdown, Cause, gaps
+from .breakdown import Breakdown, Cause, gaps
 from .columns import MILLISECOND, SECOND
 from .results import PHASES, Links
 
@@ -124,5 +124,5 @@ def _cause(phase: str, growth: list[Growth], longest: list[Gap]) -> str:
     if phase == "compute":
         return f": kernels ran slower, most of all {first.name} (+{spell(first.grew_ns)})"
     if phase == STEP:
-        return f": the host spent {spell(first.grew_ns)} more in {UNTRACED if first.name == UNTRACED else first.name}"
+        return f": the host spent {spell(first.grew_ns)} more in {first.name}"
     return f": {first.name} took {spell(first.grew_ns)} longer, in transfer or waiting for a peer"

@@ -20,7 +20,7 @@ DISORDER_NS = 10 * MILLISECOND
 MAX_OPEN_EVENTS = 100_000
 
 CALL = columns(i8="start end", u8="item", u4="thread type", u2="level")
-TRACK = columns(i8="start end", u8="binary", u4="thread stream task type", u2="device blocks ratio")
+TRACK = columns(i8="start end", u8="binary", u4="thread stream task type", u2="device")
 # What is said about a node, at a moment inside it.
 NODE_INFO = columns(i8="start end", u8="op op_type", u4="thread core blocks hf32", u1="static")
 TENSOR_INFO = columns(i8="start end", u8="op", u4="thread tensors")
@@ -39,8 +39,6 @@ _TRACK = host_layout(
     task=(28, "<u4"),
     task_type=(32, "<u4"),
     binary=(40, "<u8"),
-    blocks=(48, "<u2"),
-    ratio=(52, "u1"),
 )
 _TRACK_V2 = host_layout(
     64, device=(24, "<u2"), stream=(28, "<u4"), task=(32, "<u4"), task_type=(36, "<u4"), binary=(40, "<u8")
@@ -55,18 +53,19 @@ _HCCL_TASK = host_layout(256, group=(40, "<u8"))
 _CAPTURED_STREAM = host_layout(
     64, destroyed=(24, "<u2"), stream=(26, "<u2"), original=(28, "<u2"), model=(30, "<u2"), device=(32, "<u2")
 )
-_CAPTURED_OP_HEAD = {
-    "device": (28, "<u4"),
-    "stream": (32, "<u4"),
-    "task": (36, "<u4"),
-    "core": (40, "<u4"),
-    "blocks": (44, "<u4"),
-    "op": (48, "<u8"),
-    "op_type": (56, "<u8"),
-    "hf32": (80, "<u4"),
-    "count": (84, "<u4"),
-}
-_CAPTURED_OP = host_layout(256, **_CAPTURED_OP_HEAD, entries=(88, ("<u4", (3, ENTRY))))
+_CAPTURED_OP = host_layout(
+    256,
+    device=(28, "<u4"),
+    stream=(32, "<u4"),
+    task=(36, "<u4"),
+    core=(40, "<u4"),
+    blocks=(44, "<u4"),
+    op=(48, "<u8"),
+    op_type=(56, "<u8"),
+    hf32=(80, "<u4"),
+    count=(84, "<u4"),
+    entries=(88, ("<u4", (3, ENTRY))),
+)
 _STREAM_SPEC = host_layout(64, wide=(24, "u1"))
 _MC2_GROUP = host_layout(256, group=(24, "<u8"), stream=(44, "<u4"), count=(48, "<u4"), filled=(52, ("<u4", 8)))
 
@@ -203,8 +202,6 @@ class HostRecords:
             rows["task"] &= 0xFFFF
         if records.dtype == _TRACK:
             rows["binary"] *= records["length"] != 16
-            rows["blocks"] *= records["length"] == 40
-            rows["ratio"] &= 7
         self._append(self.standing_tracks if unaging else self.tracks, rows)
 
     def _add_node_info(self, records: Array, unaging: bool) -> None:

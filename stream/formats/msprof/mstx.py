@@ -18,7 +18,6 @@ _RECORD = host_layout(
     begin=(64, "<i8"),
     end=(72, "<i8"),
     mark=(80, "<i8"),
-    domain=(88, "<u8"),
     text=(100, f"S{TEXT_BYTES}"),
 )
 _PART = np.dtype([*columns(i8="start end mark", u4="thread segment").descr, ("text", f"S{TEXT_BYTES}")])

@@ -65,9 +65,9 @@ class RecordReader:
         self._carry = data[position:]
         return runs[0] if len(runs) == 1 else join(runs, self._dtype)
 
-    def timely(self, records: Array, clock: Clock, exempt: Array | bool = False, column: str = "time") -> Array:
+    def timely(self, records: Array, clock: Clock, exempt: Array | bool = False) -> Array:
         """What `read` just gave, less the exempt records and those whose time cannot be right."""
-        sound = clock.plausible(records[column])
+        sound = clock.plausible(records["time"])
         if not sound.all():
             self.inbox.report_bad_times(self._last.file, np.concatenate(self._places)[~(sound | exempt)])
         return pick(records, sound & ~np.asarray(exempt))
