@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
+from ..stream.formats.forms import form_of
 from ..stream.results import Finished, Step
 from .config import Config
 from .discovery import OnError, Source, walk
@@ -22,7 +23,10 @@ def _raise(folder: Path, error: OSError) -> None:
 
 
 def find_captures(path: str | os.PathLike[str], on_error: OnError = _raise) -> list[Source]:
-    return list(filter(None, walk(Path(path).resolve(strict=True), on_error)))
+    root = Path(path).resolve(strict=True)
+    if root.is_file():
+        return [Source(root.parent, file=root.name)] if form_of(root.name, alone=True) else []
+    return list(filter(None, walk(root, on_error)))
 
 
 class Analysis:
@@ -52,7 +56,7 @@ class Analysis:
                 yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
             except Rewritten as error:
                 raise OSError(0, "it was rewritten while being read", str(error)) from None
-            yield from self._steps_in(reading.engine.finish(), "finding steps", lambda: reading.engine.progress)
+            yield from self._steps_in(reading.finish(), "finding steps", lambda: reading.engine.progress)
             self.manifest = reading.manifest()
             if self._output is not None and self.manifest.has_content:
                 self.folder = self._write(self.manifest, Path(self._output).resolve())

@@ -93,7 +93,7 @@ class Capture:
 
     def check(self) -> None:
         """Looks whether a capture that is closed has grown, or has been deleted."""
-        began, signature = time.monotonic(), survey(self.source)
+        began, signature = time.monotonic(), survey(self.source, self._signature)
         # A long capture has tens of thousands of files.
         self.due = began + max(self._recheck_seconds(), (time.monotonic() - began) / CHECK_SHARE)
         self.is_gone = not self.source.folder.is_dir()
@@ -110,7 +110,7 @@ class Capture:
             log.error("%s: %s", self.source.folder, describe(error), exc_info=not isinstance(error, OSError))
             self._registry.figures.failures += 1
             self._summary = self._summary | {"problems": [text_of(describe(error))]}
-            self._signature = Signature() if isinstance(error, OSError) else survey(self.source)
+            self._signature = Signature() if isinstance(error, OSError) else survey(self.source, self._signature)
             self.close(State.FAILED)
 
     def _recheck_seconds(self) -> float:
@@ -139,7 +139,7 @@ class Capture:
             self.caught_up_at, self.modified_ns = began, reading.tail.modified_ns
             self._summarize(reading, reading.notes(final=False))
             if self._is_over(reading):
-                self._signature, before = survey(self.source), reading.bytes_read
+                self._signature, before = survey(self.source, self._signature), reading.bytes_read
                 yield from self.counting.count(reading, reading.read(live=False, sweep=True))
                 if reading.bytes_read == before:
                     yield from self._finish(reading)
@@ -156,6 +156,10 @@ class Capture:
         engine, idle = reading.engine, self.idle_seconds
         if idle < SETTLE_SECONDS or self.follows_open_window:
             return False
+        if engine.imports.holds_steps:
+            # Tables and databases have no end mark, and a cut trace may only have paused.
+            is_still = idle >= WEAK_SETTLE_SECONDS and engine.imports.is_whole and reading.has_ended()
+            return is_still or idle >= self._config.quiet_seconds or not self.source.folder.is_dir()
         if engine.prof and not engine.prof.host_control.clock and self.source.folder.is_dir():
             return idle >= min(self._config.quiet_seconds, COPY_SECONDS if engine.ended else inf)
         if engine.ended and (engine.framework.info or self.source.prof == self.source.folder):
@@ -174,13 +178,13 @@ class Capture:
 
     def _finish(self, reading: Reading) -> Iterator[None]:
         if not reading.engine.stale or not self.source.folder.is_dir():
-            yield from self.counting.count(reading, reading.engine.finish())
+            yield from self.counting.count(reading, reading.finish())
         if reading.engine.stale and self.source.folder.is_dir():
             # A reading that has every byte before it decides anything cannot be overtaken.
             reading.close()
             reading = self._open()
             yield from self.counting.count(reading, reading.read_once())
-            yield from self.counting.count(reading, reading.engine.finish())
+            yield from self.counting.count(reading, reading.finish())
         self.state, manifest = State.FINALIZING, reading.manifest()
         self._summarize(reading, manifest.notes)
         for note in manifest.notes:

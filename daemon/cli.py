@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _FOLDER = click.Path(file_okay=False)
 _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, readable=False, path_type=Path)
+_EXISTING = click.Path(exists=True, readable=False, path_type=Path)
 _config_file = click.option("--config", "file", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file.")
 _listen = click.option("--listen", metavar="HOST:PORT", help=f"Where to serve.  [default: {DEFAULT_LISTEN}]")
 
@@ -94,7 +95,7 @@ def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
 
 
 @main.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=_EXISTING_FOLDER)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=_EXISTING)
 @click.option("--output", type=_FOLDER, metavar="DIR", help="Write the final files there.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each step.")
 @_engine_options
@@ -155,7 +156,7 @@ def status(file: Path | None, state: str | None, watch: bool) -> None:
 
 
 @main.command()
-@click.argument("paths", metavar="[PATH]...", nargs=-1, type=_EXISTING_FOLDER)
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=_EXISTING)
 @click.option("--run", metavar="NAME", help="Only this run's spikes.")
 @click.option("--rank", type=int, metavar="N", help="Only this rank's.")
 @click.option("--step", type=int, metavar="N", help="Only this step's.")

@@ -1,17 +1,19 @@
 """Finds captures by what they hold. No symbolic link is followed."""
 
-import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..stream.engine import is_input
+from ..stream.engine import is_stream
 from ..stream.formats import framework
+from ..stream.formats.forms import form_of
+from .layout import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
+from .loose_traces import is_trace
+from .own_output import MANIFEST, is_own_output
 
 _FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
-_SIDE = re.compile(r"host|device_[0-9]{1,4}")
+_NEVER_A_CAPTURE = "FRAMEWORK", "host_info"
 
 OnError = Callable[[Path, OSError], None]
 
@@ -23,30 +25,27 @@ class Source(NamedTuple):
     prof: Path | None = None  # `folder` itself for a bare PROF folder
     shared: bool = False
     rank: int | None = None  # of a shared folder without PROF folders
+    file: str | None = None  # the one file in `folder` that is the whole capture
 
     @property
     def key(self) -> Path:
-        return self.prof or (self.folder if self.rank is None else self.folder / f"rank_{self.rank}")
+        return self.prof or self.folder / (self.file or ("" if self.rank is None else f"rank_{self.rank}"))
 
     @property
     def name(self) -> str:
+        if self.file:
+            return self.file.removesuffix(".gz").rpartition(".")[0] or self.file
         return f"{self.folder.name}-{self.key.name}" if self.shared else self.folder.name
 
-
-def listing(folder: Path) -> tuple[list[str], list[str]]:
-    """The names of its folders and of its plain files."""
-    folders, files = [], []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                folders.append(entry.name)
-            elif entry.is_file(follow_symlinks=False):
-                files.append(entry.name)
-    return sorted(folders), files
-
-
-def sides(folders: list[str]) -> list[str]:
-    return list(filter(_SIDE.fullmatch, folders))
+    def reaches(self, prefix: str) -> bool:
+        """Whether the folder at this relative path, which ends in a slash, holds files of the capture."""
+        if self.file:
+            return False
+        if self.prof == self.folder:
+            return bool(IN_PROF.fullmatch(prefix))
+        if self.prof and prefix.startswith(own := f"{self.prof.name}/"):
+            return prefix == own or bool(IN_PROF.fullmatch(prefix, len(own)))
+        return bool(IN_CAPTURE.fullmatch(prefix))
 
 
 def captures_at(folder: Path) -> list[Source]:
@@ -56,15 +55,25 @@ def captures_at(folder: Path) -> list[Source]:
         return []
 
 
+def is_part_of(folder: Path, source: Source) -> bool:
+    return folder != source.folder and source.reaches(f"{folder.relative_to(source.folder)}/")
+
+
 def enclosing_capture(path: Path) -> Path | None:
-    return next((folder for folder in (path, *path.parents) if captures_at(folder)), None)
+    """A folder that merely has some exported files in it, as a home folder may, encloses nothing."""
+    for folder in (path, *path.parents):
+        for source in captures_at(folder):
+            is_the_profilers = source.prof or any((folder / name).is_dir() for name in ("FRAMEWORK", OUTPUT))
+            if not source.file and (is_the_profilers or _has_raw_files(folder)):
+                return folder
+    return None
 
 
 def walk(root: Path, on_error: OnError) -> Iterator[Source | None]:
     """The captures at any depth, in order of name. None follows each folder, so that a large tree can wait."""
-    stack = [root]
+    stack: list[tuple[Path, list[Source]]] = [(root, [])]
     while stack:
-        folder = stack.pop()
+        folder, around = stack.pop()
         try:
             folders, files = listing(folder)
         except (FileNotFoundError, NotADirectoryError):
@@ -72,45 +81,78 @@ def walk(root: Path, on_error: OnError) -> Iterator[Source | None]:
         except OSError as error:
             on_error(folder, error)
             continue
-        if sources := _examine(folder, folders, files):
-            yield from sources
-            own = {source.prof for source in sources}
-            folders = [] if folder in own else [n for n in folders if n != "FRAMEWORK" and folder / n not in own]
-        stack.extend(folder / name for name in reversed(folders))
+        if is_own_output(folder, files):
+            continue
+        if not any(is_part_of(folder, source) for source in around):
+            around = _examine(folder, folders, files)
+            yield from around
+        # MindSpore's default output folder is `data`, so there may be other captures in that one.
+        inner = (folder / name for name in reversed(folders))
+        stack.extend(
+            (each, around) for each in inner if each.name == "data" or not any(is_part_of(each, s) for s in around)
+        )
         yield None
 
 
 def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]:
-    if _is_prof(folder, folders):
-        return [Source(folder, folder)]
-    own = [file for name in files if (file := framework.FILE.fullmatch(name))] if folder.name != "FRAMEWORK" else []
-    has_records = "FRAMEWORK" in folders or any(file["cpu_ops"] for file in own)
-    if not (has_records or own or folder.name.endswith(_FRAMEWORK_SUFFIXES)):
+    if folder.name in _NEVER_A_CAPTURE or is_own_output(folder, files):
         return []
-    profs = [folder / name for name in folders if name != "FRAMEWORK" and _is_prof(folder / name)]
-    if "FRAMEWORK" in folders:
+    if folder.name == OUTPUT and is_own_output(folder.parent, [MANIFEST]):
+        return []
+    if _is_prof(folder, folders, files):
+        return [Source(folder, folder)]
+    own = list(filter(is_input, files))
+    for inner in filter(folders.__contains__, ("FRAMEWORK", OUTPUT, "data")):
         with suppress(OSError):
-            own += [
-                f for name in listing(folder / "FRAMEWORK")[1] if (f := framework.FILE.fullmatch(f"FRAMEWORK/{name}"))
-            ]
-    ranks = {rank for file in own if not file["info"] and (rank := framework.rank_in(file)) is not None}
+            own += filter(is_input, (f"{inner}/{name}" for name in listing(folder / inner)[1]))
+    has_records = "FRAMEWORK" in folders or any(map(_makes_capture, own))
+    has_results = any(map(RESULTS.fullmatch, folders))
+    if not (has_records or own or has_results or folder.name.endswith(_FRAMEWORK_SUFFIXES)):
+        return _loose_traces(folder, files)
+    profs = [folder / name for name in folders if name != "FRAMEWORK" and _is_prof(folder / name)]
+    ranks = {rank for name in own if _makes_capture(name) and (rank := rank_in_path(name)) is not None}
     if profs:
         return [Source(folder, prof, shared=len(profs) > 1 or len(ranks) > 1) for prof in profs]
     if len(ranks) > 1:
         return [Source(folder, shared=True, rank=rank) for rank in sorted(ranks)]
-    # profiler_info alone makes no capture: our own final files hold a copy of it.
-    return [Source(folder)] if has_records else []
+    # profiler_info alone makes no capture.
+    return [Source(folder)] if has_records else _loose_traces(folder, files)
 
 
-def _is_prof(folder: Path, folders: list[str] | None = None) -> bool:
+def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
+    traces = (name for name in files if ".json" in name.lower() and is_trace(folder / name))
+    return [Source(folder, file=name) for name in sorted(traces) if f"{name}\0".removesuffix(".gz\0") not in files]
+
+
+def _makes_capture(name: str) -> bool:
+    if file := framework.FILE.fullmatch(name):
+        return not (file["info"] or file["metadata"])
+    return bool((form := form_of(name)) and form.makes_capture)
+
+
+def _has_raw_files(folder: Path) -> bool:
     with suppress(OSError):
-        for side in sides(listing(folder)[0] if folders is None else folders):
+        return any(is_stream(name) or ((form := form_of(name)) and form.is_raw) for name in listing(folder)[1])
+    return False
+
+
+def _is_prof(folder: Path, folders: list[str] | None = None, files: list[str] | None = None) -> bool:
+    with suppress(OSError):
+        folders, files = listing(folder) if folders is None or files is None else (folders, files)
+        if "mindstudio_profiler_output" in folders:
+            files = files + listing(folder / "mindstudio_profiler_output")[1]
+        if (folder.name.startswith("PROF_") or "mindstudio_profiler_output" in folders) and any(
+            map(_makes_capture, files)
+        ):
+            return True
+        for side in filter(SIDE.fullmatch, folders):
             try:
                 inner, files = listing(folder / side)
-                if any(is_input(f"{side}/{name}") for name in files):
+                if any(is_stream(f"{side}/{name}") for name in files):
                     return True
-                if "data" in inner and any(is_input(f"{side}/data/{n}") for n in listing(folder / side / "data")[1]):
-                    return True
+                for kind in filter(inner.__contains__, ("data", "timeline", "summary")):
+                    if any(is_input(f"{side}/{kind}/{name}") for name in listing(folder / side / kind)[1]):
+                        return True
             except PermissionError:
                 # Reading it will name the cause.
                 return folder.name.startswith("PROF_")

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import msgspec
 
-from ..exporters.kernel_details import write_kernel_details
+from ..exporters import tables
 from ..exporters.manifest import Manifest, SourceFile
-from ..exporters.step_trace_time import write_step_trace_time
+from ..exporters.output import Options, Output
 from ..exporters.trace import write_trace
 from .discovery import enclosing_capture
 from .disk import require_room
+from .own_output import MANIFEST, SCRATCH_PREFIX
 from .reading import Reading
 
 MAX_NAME_BYTES = 200  # leaves room for a suffix
-MANIFEST = "manifest.json"
-TABLES = {"step_trace_time.csv": write_step_trace_time, "kernel_details.csv": write_kernel_details}
 
 
 class _Earlier(msgspec.Struct):
@@ -36,7 +35,7 @@ def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[No
     if earlier == encoded:
         return target
     parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=parent))
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
     try:
         folder = scratch / "new"
         folder.mkdir(0o700)  # captures are private to their owner
@@ -63,9 +62,9 @@ def _write(reading: Reading, folder: Path) -> Iterator[None]:
         (folder / name).write_bytes(content)
     with (results / "trace_view.json").open("wb") as trace:
         yield from write_trace(engine, trace, vendor=reading.config.trace_format == "vendor")
-    for name, write in TABLES.items():
-        with (results / name).open("w", encoding="utf-8", newline="") as table:
-            yield from write(engine, table)
+    output = Output(engine, Options(), lambda name: (results / name).open("wb"), reading.rank)
+    for writer in tables.WRITERS:
+        yield from writer.write(output)
 
 
 def _place(parent: Path, manifest: Manifest) -> tuple[Path, bytes | None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .config import Config
-from .discovery import Source, captures_at, walk
+from .discovery import Source, captures_at, is_part_of, walk
 from .hints import Hints
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,11 @@ class Finder:
         near = {
             each for folder in folders for each in (folder, *folder.parents[:DEEPEST_INPUT]) if self._is_watched(each)
         }
-        claimed: set[Path | None] = set()
+        found: dict[Path, list[Source]] = {}
         for folder in sorted(near):
-            if folder not in claimed:
-                for source in captures_at(folder):
-                    claimed.add(source.prof)
-                    yield source
+            if not any(is_part_of(folder, source) for parent in folder.parents for source in found.get(parent, ())):
+                found[folder] = captures_at(folder)
+                yield from found[folder]
 
     def scan(self, seconds: float) -> Iterator[Source]:
         """Goes on with the periodic scan for that long."""

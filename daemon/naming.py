@@ -11,8 +11,12 @@ from .text import text_of
 _CAPTURE = re.compile(
     r"(?P<worker>.+?)(?:(?:_|--)(?P<pid>[0-9]{1,9}))?_(?P<stamp>[0-9]{14,20})_ascend_(?:ms|pt)", re.DOTALL
 )
+_KINETO = re.compile(
+    r"(?P<worker>.+?)(?:_(?P<pid>[0-9]{1,9}))?\.(?P<stamp>[0-9]{10,20})\.pt\.trace\.json(?:\.gz)?", re.DOTALL
+)
 _NOT_A_RUN = re.compile(
-    r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler", re.IGNORECASE
+    r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler|ASCEND_PROFILER_OUTPUT",
+    re.IGNORECASE,
 )
 
 
@@ -24,9 +28,9 @@ class Named(NamedTuple):
 
 
 def named(source: Source, run: str | None) -> Named:
-    folder = source.folder
+    folder = source.folder / (source.file or "")
     run = run or next((each.name for each in folder.parents if not _NOT_A_RUN.fullmatch(each.name)), "") or "default"
-    match = _CAPTURE.fullmatch(folder.name)
+    match = (_KINETO if source.file else _CAPTURE).fullmatch(folder.name)
     framework = {"_ascend_ms": "mindspore", "_ascend_pt": "torch_npu"}.get(folder.name[-10:])
     pid = int(match["pid"]) if match and match["pid"] else None
     return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
@@ -34,7 +38,7 @@ def named(source: Source, run: str | None) -> Named:
 
 def window_order(source: Source) -> tuple[str, Path]:
     """By the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
-    match = _CAPTURE.fullmatch(source.folder.name)
+    match = _KINETO.fullmatch(source.file) if source.file else _CAPTURE.fullmatch(source.folder.name)
     return match["stamp"] if match else "", source.key
 
 

@@ -10,13 +10,14 @@ from ..exporters.labels import Labels, RankInfo
 from ..exporters.manifest import Manifest, SourceFile, counts
 from ..stream.columns import SECOND
 from ..stream.engine import Engine, Progress, Settings
-from ..stream.formats import framework
 from ..stream.notes import notes
 from ..stream.problems import Damage
 from ..stream.results import Step
 from .config import Config
 from .discovery import Source
 from .disk import SpoolFiles, require_room
+from .files import access
+from .layout import rank_in_path
 from .memory import keep_freed_memory
 from .naming import has_successor, named
 from .tail import CHUNK_BYTES, Tail
@@ -32,11 +33,12 @@ def _label(value: object) -> str:
 class Reading:
     def __init__(self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False) -> None:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
-        self.bytes_read = 0
+        self._fed = 0
+        self._offered: object = None
         self._spool = SpoolFiles(spool)
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
-        self.engine = Engine(self._spool.new, settings)
+        self.engine = Engine(self._spool.new, settings, access(source))
         self.tail = Tail(source, self._belongs)
         self.had_op_range_at_first: bool | None = None
         self._opened_at = time.time()
@@ -47,8 +49,16 @@ class Reading:
         self._spool.close()
 
     @property
+    def bytes_read(self) -> int:
+        return self._fed + self.tail.whole_bytes
+
+    @property
     def worker(self) -> str | None:
-        return self.named.worker or (info.hostname if (info := self.engine.host_info) else None) or None
+        return (
+            self.named.worker
+            or (info.hostname if (info := self.engine.host_info) else None)
+            or self.engine.imports.staging.worker
+        )
 
     @property
     def pid(self) -> int | None:
@@ -89,7 +99,7 @@ class Reading:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
 
     def read_once(self) -> Progress:
-        """Feeds the whole capture. Only `engine.finish` may follow."""
+        """Feeds the whole capture. Only `finish` may follow."""
         return self.read(live=False, once=True)
 
     def read(self, live: bool, sweep: bool = False, once: bool = False) -> Progress:
@@ -99,10 +109,13 @@ class Reading:
             file = self.tail.files[name]
             if file.is_document and not offset:
                 self.engine.forget(name)
-            self.engine.feed(name, data)
+            if file.is_import:
+                yield from self.engine.imports.feed(name, data)
+            else:
+                self.engine.feed(name, data)
             if once and file.is_device_data and self.engine.prof:
                 self.engine.prof.host_is_whole = True  # so the device's bytes need not wait in the spool
-            self.bytes_read += len(data)
+            self._fed += len(data)
             undecoded += len(data)
             if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
                 undecoded = 0
@@ -116,6 +129,16 @@ class Reading:
         if live:
             require_room(self._spool.folder)
             yield from self.engine.poll(now)
+
+    def finish(self) -> Progress:
+        """The rest, now that nothing more will come."""
+        imports = self.engine.imports
+        self.engine.refresh(final=True)
+        while imports.has_unread_exports:
+            yield from imports.finish(self.engine.prof, raw=False)
+            if imports.has_unread_exports:
+                yield from self.read(live=False, sweep=True)
+        yield from self.engine.finish()
 
     def record(self, step: Step) -> dict[str, object]:
         """A step as `analyze --json` prints it."""
@@ -155,9 +178,17 @@ class Reading:
         )
 
     def _belongs(self, name: str) -> bool:
+        files, imports = self.tail.files, self.engine.imports
+        if not files[name].is_import:
+            return self._is_own(name)
+        if self._offered != (state := (len(files), self.engine.host_info is None)):
+            self._offered = state
+            imports.offer(list(filter(self._is_own, files)))
+        return imports.wants(name)
+
+    def _is_own(self, name: str) -> bool:
         """In a shared folder, a file with a rank in its name goes with the PROF folder of that rank."""
-        file = framework.FILE.fullmatch(name) if self.source.shared else None
-        if file is None or (rank := framework.rank_in(file)) is None:
+        if not self.source.shared or (rank := rank_in_path(name)) is None:
             return True
         if (prof := self.engine.prof) is None:
             return rank == self.source.rank

@@ -15,6 +15,7 @@ from .analysis import find_captures
 from .analyze_command import NONE_FOUND
 from .config import ConfigError
 from .discovery import Source, enclosing_capture
+from .layout import open_plain
 from .tail import CHUNK_BYTES, Tail
 
 
@@ -94,7 +95,7 @@ def _writes_of(source: Source, counter_mhz: float | None) -> tuple[list[_Write],
 
 
 def _chunks(path: Path, start: int, stop: int) -> Iterator[bytes]:
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+    with open(open_plain(path), "rb") as file:
         file.seek(start)
         while start < stop and (data := file.read(min(CHUNK_BYTES, stop - start))):
             start += len(data)

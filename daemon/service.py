@@ -96,9 +96,9 @@ class Service:
 
     def _found(self, source: Source) -> Capture | None:
         capture = self.captures.get(source.key)
-        if capture is None and source.prof is None and source.folder in self._with_prof:
+        if capture is None and source.prof is None and not source.file and source.folder in self._with_prof:
             return None  # what is left of a capture whose PROF folder has been deleted
-        if capture is None and (capture := self.captures.pop(source.folder, None)) is None:
+        if capture is None and (source.file or (capture := self.captures.pop(source.folder, None)) is None):
             capture = Capture(source, self._config, self.registry, is_old=not self._finder.has_scanned)
             self._inherit(capture)
             self._waiting[capture] = None

@@ -1,7 +1,6 @@
 """Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
 
 import os
-import stat
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,17 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..stream.engine import is_input
-from ..stream.formats import framework
+from ..stream.formats import forms, framework
+from ..stream.formats.form import Part
 from ..stream.formats.msprof import reader as msprof
-from .discovery import Source, listing, sides
+from .discovery import Source
+from .layout import is_input, listing, open_plain
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
 SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
 RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
 # Files are read in this order, so that less has to wait in the spool.
-_CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE = range(5)
+# The last are not read at all: their reader opens them once the capture has ended.
+_CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE, _EXPORT, _WHOLE = range(7)
 
 
 class Rewritten(Exception):
@@ -39,6 +40,7 @@ class Signature(NamedTuple):
     bytes: int = 0
     changed_ns: int = 0
     oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
+    raw: Part = Part.NONE  # what raw files gave. Once those are deleted, their exports are still no news
 
     def exceeds(self, other: "Signature") -> bool:
         return self.bytes > other.bytes or self.changed_ns > other.changed_ns
@@ -72,18 +74,23 @@ class File:
     def is_device_data(self) -> bool:
         return self.order[0] == _DEVICE
 
+    @property
+    def is_import(self) -> bool:
+        return self.order[0] >= _EXPORT
+
     def close(self) -> None:
         if self.descriptor is not None:
             os.close(self.descriptor)
             self.descriptor = None
 
 
-def _new_file(name: str) -> File:
+def _new_file(name: str, alone: bool) -> File:
     if file := framework.FILE.fullmatch(name):
         is_document = bool(file["info"] or file["metadata"])
         return File(name, (_DOCUMENT if is_document else _FRAMEWORK, name, 0))
-    file = msprof.FILE.fullmatch(name)
-    assert file
+    if not (file := msprof.FILE.fullmatch(name)):
+        form = forms.form_of(name, alone)
+        return File(name, (_EXPORT if form and form.reader else _WHOLE, name, 0))
     if file["control"] or file["done"]:
         return File(name, (_CONTROL, name, 0))
     return File(name, (_DEVICE if file["log"] else _HOST, name[: file.start("slice")], int(file["slice"])))
@@ -96,6 +103,7 @@ class Tail:
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
+        self.whole_bytes = 0  # of the files that are left to their readers
         self._identifying: list[str] = []
         self._source, self._belongs = source, belongs
         self._listed: dict[str, tuple[int, list[str]]] = {}  # by folder: its time then, and its folders
@@ -111,9 +119,13 @@ class Tail:
         for file in self._active.values():
             file.close()
 
-    def survey(self) -> Signature:
-        """Looks at every file, and reads none."""
+    def survey(self, raw: Part = Part.NONE) -> Signature:
+        """Looks at every file that would be read, and reads none."""
         self._list(sweep=True)
+        raw |= forms.raw_parts(self.files)
+        chosen = forms.choose(self.files, raw, {}, bool(self._source.file))
+        wanted = {name for _, names in chosen.values() for name in names}
+        self.files = {name: file for name, file in self.files.items() if not file.is_import or name in wanted}
         modified = []
         for file in self.files.values():
             with suppress(OSError):
@@ -122,7 +134,7 @@ class Tail:
                 modified.append(status.st_mtime_ns)
         files = self.files.values()
         changed_ns = max((file.changed_ns for file in files), default=0)
-        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0))
+        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0), raw)
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""
@@ -149,22 +161,25 @@ class Tail:
             except OSError as error:
                 file.close()
                 self.errors[file.name] = error.strerror or str(error)
-            if (is_closed := f"{file.name}.done" in self.files) or file.is_control:
+            if (is_closed := f"{file.name}.done" in self.files) or file.is_control or file.is_import:
                 file.close()
             if (is_closed or file.name.endswith(".done")) and 0 < before == file.offset:
                 del self._active[file.name]
 
     def _list(self, sweep: bool) -> None:
-        source = self._source
-        if source.prof != source.folder:
-            self._list_folder("", sweep)
-            if "FRAMEWORK" in self._listed.get("", (0, []))[1]:
-                self._list_folder("FRAMEWORK/", sweep)
-        if source.prof:
-            prefix = "" if source.prof == source.folder else f"{source.prof.name}/"
-            for side in sides(self._list_folder(prefix, sweep)):
-                if "data" in self._list_folder(f"{prefix}{side}/", sweep):
-                    self._list_folder(f"{prefix}{side}/data/", sweep)
+        if self._source.file:
+            self._add(self._source.file)
+            return
+        prefixes = [""]
+        for prefix in prefixes:
+            inner = (f"{prefix}{name}/" for name in self._list_folder(prefix, sweep))
+            prefixes.extend(filter(self._source.reaches, inner))
+
+    def _add(self, name: str) -> None:
+        if name not in self.files:
+            file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
+            if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
+                self._identifying.append(name)
 
     def _list_folder(self, prefix: str, sweep: bool) -> list[str]:
         path = self._source.folder / prefix
@@ -183,15 +198,12 @@ class Tail:
         self._listed[prefix] = -1 if is_racy else changed, folders
         for name in map(prefix.__add__, files):
             if name not in self.files and is_input(name):
-                file = self.files[name] = self._active[name] = _new_file(name)
-                if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
-                    self._identifying.append(name)
+                self._add(name)
         return folders
 
     def _open(self, file: File) -> int:
         if file.descriptor is None:
-            # Without O_NONBLOCK, a FIFO put in the file's place would hang the daemon.
-            file.descriptor = os.open(self._source.folder / file.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            file.descriptor = open_plain(self._source.folder / file.name)
         return file.descriptor
 
     def _follow(self, file: File) -> Iterator[Chunk]:
@@ -209,18 +221,21 @@ class Tail:
 
     def _read_on(self, file: File, descriptor: int) -> Iterator[Chunk]:
         status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(0, "it is not a plain file")
         if file.is_document:
             file.offset, file.head = 0, b""
         # NFS can report a size below what was read, so only a read shows that a file has shrunk.
-        elif file.offset and (
-            os.pread(descriptor, len(file.head), 0) != file.head or not os.pread(descriptor, 1, file.offset - 1)
+        elif (
+            file.offset
+            and file.order[0] != _WHOLE
+            and (os.pread(descriptor, len(file.head), 0) != file.head or not os.pread(descriptor, 1, file.offset - 1))
         ):
             raise Rewritten(file.name)
         file.inode, file.size, file.changed_ns = status.st_ino, max(status.st_size, file.offset), status.st_ctime_ns
         self.changed_ns = max(self.changed_ns, status.st_ctime_ns)
         self.modified_ns = max(self.modified_ns, status.st_mtime_ns)
+        if file.order[0] == _WHOLE:
+            self.whole_bytes += max(0, status.st_size - file.offset)
+            file.offset = file.size = status.st_size
         while file.offset < file.size and (
             data := os.pread(descriptor, min(CHUNK_BYTES, file.size - file.offset), file.offset)
         ):
@@ -229,5 +244,5 @@ class Tail:
             yield Chunk(file.name, file.offset - len(data), data)
 
 
-def survey(source: Source) -> Signature:
-    return Tail(source, lambda _: True).survey()
+def survey(source: Source, earlier: Signature | None = None) -> Signature:
+    return Tail(source, lambda _: True).survey(earlier.raw if earlier else Part.NONE)

@@ -58,6 +58,15 @@ _LAUNCHED = {"i8": "start end launch call", "u2": "flags"}
 TASK = columns(**_LAUNCHED, u4="thread stream task context model name type op_type detail")
 COLLECTIVE = columns(**_LAUNCHED, u4="thread stream model name op_type group detail", u8="bytes")
 
+# One task of a collective. `collective` is the start of that, or NO_TIME if the source does not say. `master` is 1 for
+# the tasks that set its extent. The name, group, link, transport, rdma and data_type are texts, spelt as exported.
+TRANSFER = columns(
+    i8="start end collective",
+    u8="bytes notify",
+    u4="name group plane stream task context source target link transport rdma data_type",
+    u1="master",
+)
+
 
 def pick(rows: Array, mask: Array) -> Array:
     # take() copies whole rows; a boolean index would copy them field by field.

@@ -5,19 +5,21 @@ from typing import TypeAlias
 
 import msgspec
 
-from .columns import NEVER, NO_TIME
-from .formats import framework
+from .columns import NEVER
+from .formats import forms, framework
 from .formats.framework import FrameworkReader
 from .formats.msprof import reader as msprof
 from .formats.msprof.control import Info
 from .formats.msprof.reader import ProfReader
+from .imports import Access, Imports
+from .publishing import publish
 from .results import Finished, Tally
 from .spool import Spool
 from .steps import Steps
 from .store import Store
 from .unmarked import RunningTally, device_span, host_span
 
-FORMATS = *framework.FORMATS, *msprof.FORMATS, "control"
+FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in forms.FORMS), "control"
 
 # None follows each batch of work, so that the caller can turn to something else.
 Progress: TypeAlias = Iterator[Finished | Tally | None]
@@ -29,17 +31,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     keep_links: bool = False
 
 
-def is_input(name: str) -> bool:
-    """Whether the engine reads the file at this path within a capture."""
+def is_stream(name: str) -> bool:
+    """Whether the file at this path within a capture is one of the live raw streams, or controls them."""
     return bool(framework.FILE.fullmatch(name) or msprof.FILE.fullmatch(name))
 
 
 class Engine:
     """Call `feed` and `poll` in any order, then `finish` once. Run each iterator to its end before the next call."""
 
-    def __init__(self, spool: Spool, settings: Settings | None = None) -> None:
-        self.store = Store(spool)
+    def __init__(self, spool: Spool, settings: Settings | None = None, access: Access | None = None) -> None:
         self.settings = settings or Settings()
+        self.store = Store(spool, self.settings.not_pipeline_groups)
+        self.imports = Imports(self.store, access)
         self.framework = FrameworkReader(self.store, self.settings.counter_mhz)
         self.prof: ProfReader | None = None
         self.steps: dict[int | None, Steps] = {}
@@ -49,6 +52,8 @@ class Engine:
     @property
     def ended(self) -> bool:
         """Whether the profiler has written its last markers. On a CPU target those are its `cpu_*` files."""
+        if self.imports.holds_steps and not (self.prof and self.prof.inboxes):
+            return self.imports.is_whole
         if self.prof and (self.prof.records_anything or self.prof.ended):
             return self.prof.ended
         marks = self.store.marks
@@ -74,6 +79,8 @@ class Engine:
         """Those that steps will come for. None stands for the host alone."""
         if self.prof and self.prof.expects_devices:
             return [*sorted(self.store.devices.keys() | self.prof.due_devices())]
+        if self.imports.holds_steps:
+            return [*self.steps]
         return [None]
 
     @property
@@ -88,7 +95,7 @@ class Engine:
 
     @property
     def call_extent(self) -> tuple[int, int]:
-        return self.prof.call_extent if self.prof else (NEVER, NO_TIME)
+        return self.prof.call_extent if self.prof and self.prof.inboxes else self.store.call_extent
 
     def feed(self, name: str, data: bytes) -> None:
         """Takes the next bytes of the file at the relative path `name`. A capture has at most one PROF folder."""
@@ -124,20 +131,34 @@ class Engine:
         if self.prof:
             yield from self.prof.poll(now, final)
         store = self.store
+        if final:
+            yield from self._import()
+        elif self.imports.holds_steps:
+            return
         if not store.devices:
             if final or (self.framework.settled and not (self.prof and self.prof.expects_devices)):
                 yield from self._close(None, final)
             return
         for device, timeline in sorted(store.devices.items()):
             # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
-            has_marks = store.is_dated and timeline.was_recording(*store.marks.extent())
+            has_marks = store.is_dated and timeline.dated and timeline.was_recording(*store.marks.extent())
             # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
             if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
                 yield from self._close(device, final)
             elif not has_marks:
-                yield self._tallies.setdefault(device, RunningTally(device, timeline)).advance(now, final)
+                if store.whole_until == NEVER and not (self.imports.holds_steps and len(timeline.marks)):
+                    yield self._tallies.setdefault(device, RunningTally(device, timeline)).advance(now, final)
                 if final:
                     yield from self._close(device, final, on_device=True)
+
+    def _import(self) -> Progress:
+        imports, staging = self.imports, self.imports.staging
+        while imports.has_unread_exports:
+            yield from imports.finish(self.prof, raw=False)
+        yield from imports.finish(self.prof, raw=True)
+        yield from publish(staging, self.store)
+        self.framework.name = self.framework.name or staging.framework
+        self.framework.rank = staging.rank if self.framework.rank is None else self.framework.rank
 
     def _close(self, device: int | None, final: bool, on_device: bool = False) -> Progress:
         store, timeline = self.store, None if device is None else self.store.devices[device]

@@ -59,7 +59,7 @@ class Steps:
     def _close_batch(self, all_marks: Table, final: bool) -> list[Finished]:
         marks = all_marks.read(len(self.table), len(self.table) + BATCH_MARKS)
         timeline, owned = self._timeline, np.zeros(len(marks), OWNED)
-        clock = Clock() if self.on_device else self._store.clock or Clock()
+        clock = Clock(dated=timeline.dated) if timeline and self.on_device else self._store.clock or Clock()
         links = LinkCollector(self._store) if self._keep_links and clock.timed else None
         if timeline:
             marks, until = (self._fitting(marks), None) if self.on_device else self._launched(marks, final)
@@ -81,6 +81,8 @@ class Steps:
             return []
         rows, marks, owned = rows[:count], marks[:count], owned[:count]
         steps = self._host_steps(rows, marks, clock)
+        for step, end in zip(steps, rows["end"].tolist(), strict=True):
+            mark_if_cut(step, end, self._store)
         if timeline:
             self._add_device_figures(timeline, steps, rows, owned)
         for phase in PHASES:
@@ -176,7 +178,7 @@ class Steps:
         for step, row, own, found in zip(steps, rows.tolist(), owned.tolist(), figures, strict=True):
             place, totals = dict(zip(STEP.names or (), row, strict=True)), dict(zip(names, own, strict=True))
             killed = timeline.recorded_until != NEVER and not self.on_device
-            step.cut_short = killed and (totals["unfinished"] > 0 or place["mark_end"] > timeline.recorded_until)
+            step.cut_short |= killed and (totals["unfinished"] > 0 or place["mark_end"] > timeline.recorded_until)
             if not (totals["tasks"] or timeline.was_recording(place["mark_start"], place["mark_end"])):
                 step.complete, step.missing = False, NOT_RECORDED
             elif add_phases(step, timeline, Phases(*found), totals):
@@ -184,6 +186,11 @@ class Steps:
                 step.preparing_ns = (
                     max(0, totals["first"] + place["offset"] - place["start"]) if totals["tasks"] else None
                 )
+
+
+def mark_if_cut(step: Step, end: int, store: Store) -> None:
+    if end > store.whole_until:
+        step.complete, step.cut_short, step.missing = False, True, CUT_SHORT
 
 
 def hides_collectives(kernels: int, linked: int, unexplained_ns: int, duration_ns: int) -> bool:

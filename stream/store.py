@@ -15,6 +15,7 @@ from .columns import (
     OP,
     SPAN,
     TASK,
+    TRANSFER,
     Array,
     OpKind,
     TaskFlag,
@@ -22,6 +23,8 @@ from .columns import (
     flagged,
     pick,
 )
+from .counters import Counters
+from .memory import Memory
 from .problems import Problems
 from .spool import Spool
 from .strings import Strings
@@ -35,6 +38,10 @@ class Timeline:
         self.tasks = Table(spool, TASK, "launch")
         self.collectives = Table(spool, COLLECTIVE, "launch")
         self.lost = Table(spool, TASK, "launch")  # launched, but never seen on the device
+        self.transfers = Table(spool, TRANSFER)
+        self.counters = Counters(spool)
+        self.dated = True  # false: its times do not count from the Unix epoch
+        self.steps_are_stated = False  # `marks` are the framework's steps, as a table numbered its rows
         self.marks = Table(spool, MARK)  # the device's step trace
         self.instants = Table(spool, SPAN)  # mstx on the device; `thread` is the stream
         self.launched_until = NO_TIME  # every task launched before this host time is in the tables
@@ -74,8 +81,8 @@ def lead_of(tasks: Array) -> Array:
 
 
 class Store:
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
+    def __init__(self, spool: Spool, not_pipeline_groups: tuple[str, ...] = ()) -> None:
+        self.spool, self.not_pipeline_groups = spool, not_pipeline_groups
         self.strings = Strings(spool)
         self.problems = Problems()
         self.records: Counter[str] = Counter()  # by format
@@ -83,6 +90,10 @@ class Store:
         self.ops = Table(spool, OP)
         self.queue_ops = Table(spool, OP)  # torch's enqueue and dequeue ranges
         self.pauses = Table(spool, OP)  # garbage collections
+        self.frames = Table(spool, OP)  # torch's Python stack, which lands at stop and so has no part in steps
+        self.memory = Memory(spool)
+        self.extras: dict[str, object] = {}  # by format: small findings that only one table needs
+        self.whole_until = NEVER  # an unsorted file was cut short, so any row from this time on may be missing
         self.cpu_kernels = Table(spool, SPAN)
         self.annotations = Table(spool, SPAN)  # mstx on the host
         self.marks = Table(spool, MARK)
@@ -93,6 +104,7 @@ class Store:
         # CANN's calls in time order. They are named on demand, because names land after the calls.
         self.calls: Callable[[], Iterator[Array]] = lambda: iter(())
         self.call_count = 0
+        self.call_extent = NEVER, NO_TIME  # of exported calls
         self.host_ops = 0
         self._first_unmarked = 0
         self._holes = np.zeros(0, np.int64)  # since the last mark

@@ -7,7 +7,7 @@ from .columns import NEVER, NO_TIME, TaskFlag, flagged
 from .delayed import SIBLING_SECONDS, Delayed
 from .occupancy import Phases, phases
 from .results import PHASES, Step, Tally
-from .steps import CUT_SHORT, MAX_LOST_SHARE, NO_CLOCK, NO_DEVICE, add_phases, hides_collectives
+from .steps import CUT_SHORT, MAX_LOST_SHARE, NO_CLOCK, NO_DEVICE, add_phases, hides_collectives, mark_if_cut
 from .store import Store, Timeline
 
 
@@ -53,7 +53,9 @@ def device_span(store: Store, device: int, timeline: Timeline, calls: tuple[int,
         return step
     found = Phases(*(each[0] for each in phases(timeline, np.array([low]), np.array([high]))))
     unfinished = sum(int(flagged(rows, TaskFlag.UNFINISHED).sum()) for rows in timeline.lost.blocks())
-    step = Step(device=device, start_ns=low, duration_ns=high - low, clock_offset_ns=timeline.lead)
+    step = Step(device=device, start_ns=low if timeline.dated else None, duration_ns=high - low)
+    step.clock_offset_ns = timeline.lead
+    mark_if_cut(step, high, store)
     step.host_ops = store.host_ops if len(store.ops) else None
     # What never ran lies beyond the span, and takes nothing from its phases.
     totals = {"lost": len(timeline.lost) - unfinished, "unfinished": 0, "work": timeline.kernels}
@@ -71,9 +73,11 @@ def host_span(store: Store, calls: tuple[int, int]) -> Step | None:
     low, high = next((extent for extent in extents if extent[0] <= extent[1]), (0, -1))
     if low > high:
         return None
-    return Step(
+    step = Step(
         start_ns=low if clock.dated else None,
         duration_ns=high - low if clock.timed else None,
         host_ops=store.host_ops if len(store.ops) else None,
         missing=NO_DEVICE if clock.timed else NO_CLOCK,
     )
+    mark_if_cut(step, high, store)
+    return step

@@ -151,7 +151,7 @@ def test_any_garbling_ends_in_sound_steps_and_files(framework, random):
                 files[name], random.randrange(len(files[name])), random.randbytes(random.choice((1, 8)))
             )
     engine, steps = one_pass(files, keep_links=True)
-    assert final_files(engine)[0].endswith(b"]}\n")
+    assert final_files(engine)["trace_view.json"].endswith(b"]}\n")
     for step in steps:
         assert not step.phases() or (
             sum(step.phases().values()) == step.duration_ns and min(step.phases().values()) >= 0

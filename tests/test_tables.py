@@ -3,7 +3,7 @@
 import pytest
 from test_simulator import write_rank
 
-from stepwatch.exporters.kernel_details import cells
+from stepwatch.exporters.output import cells
 from stepwatch.stream.simulator import Job
 from support.commands import Results
 from support.vendor import ns

@@ -4,8 +4,8 @@ import io
 from collections import defaultdict, deque
 from itertools import chain
 
-from stepwatch.exporters.kernel_details import write_kernel_details
-from stepwatch.exporters.step_trace_time import write_step_trace_time
+from stepwatch.exporters import tables
+from stepwatch.exporters.output import Options, Output
 from stepwatch.exporters.trace import write_trace
 from stepwatch.stream.engine import Engine, Settings
 from stepwatch.stream.results import Finished
@@ -74,10 +74,15 @@ def progress_of(files, **settings):
     return fed(files, **settings).finish()
 
 
-def final_files(engine):
-    trace, steps, kernels = io.BytesIO(), io.StringIO(), io.StringIO()
-    for _ in chain(
-        write_trace(engine, trace), write_step_trace_time(engine, steps), write_kernel_details(engine, kernels)
-    ):
+class _Kept(io.BytesIO):
+    def close(self):
         pass
-    return trace.getvalue(), steps.getvalue(), kernels.getvalue()
+
+
+def final_files(engine):
+    """The contents of each, by name."""
+    files = defaultdict(_Kept)
+    output = Output(engine, Options(), files.__getitem__)
+    for _ in chain(write_trace(engine, files["trace_view.json"]), *(writer.write(output) for writer in tables.WRITERS)):
+        pass
+    return {name: file.getvalue() for name, file in files.items()}

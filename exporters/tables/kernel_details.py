@@ -1,14 +1,12 @@
 """kernel_details.csv: each kernel and collective, with the vendor's columns and the device's uncorrected times."""
 
-import csv
-import io
 from collections.abc import Iterator
 from itertools import chain
 from typing import TextIO
 
 import numpy as np
 
-from ..stream.columns import (
+from ...stream.columns import (
     NEVER,
     NO_TIME,
     TASK,
@@ -22,11 +20,12 @@ from ..stream.columns import (
     join,
     pick,
 )
-from ..stream.engine import Engine
-from ..stream.joins import map_distinct
-from ..stream.links import launching_ops
-from ..stream.store import Store, Timeline
-from ..stream.table import slices
+from ...stream.engine import Engine
+from ...stream.joins import map_distinct
+from ...stream.links import launching_ops
+from ...stream.store import Store, Timeline
+from ...stream.table import slices
+from ..output import MISSING, Output, cells
 from .step_windows import Windows, is_mindspore, step_windows
 
 _TIMES = "Accelerator Core", "Start Time(us)", "Duration(us)", "Wait Time(us)"
@@ -34,19 +33,14 @@ _TENSORS = tuple(f"{side} {what}" for side in ("Input", "Output") for what in ("
 _DETAILS = "Block Num", "Mix Block Num", "HF32 Eligible", *_TENSORS
 LEVEL0 = "Name", "Type", *_TIMES, "Block Dim"
 LEVEL1 = "Model ID", "Task ID", "Stream ID", "Name", "Type", "OP State", *_TIMES, *_DETAILS, "Context ID"
-MISSING = "N/A"
 
 
-def cells(*texts: object) -> str:
-    """Part of a CSV row. A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
-    row = io.StringIO()
-    csv.writer(row).writerow(
-        f"'{text}" if str(text).lstrip(" ").startswith(tuple("=+-@\t\r\n")) else text for text in texts
-    )
-    return row.getvalue().removesuffix("\r\n")
+def write_kernel_details(output: Output) -> Iterator[None]:
+    with output.text("kernel_details.csv") as file:
+        yield from _write(output.engine, file)
 
 
-def write_kernel_details(engine: Engine, file: TextIO) -> Iterator[None]:
+def _write(engine: Engine, file: TextIO) -> Iterator[None]:
     store, mindspore = engine.store, is_mindspore(engine)
     windows = {device: step_windows(engine, device) for device in store.devices}
     detailed = any(timeline.detailed for timeline in store.devices.values())

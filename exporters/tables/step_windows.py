@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..stream.columns import NEVER, NO_TIME, Array, pick
-from ..stream.engine import Engine
+from ...stream.columns import NEVER, NO_TIME, Array, pick
+from ...stream.engine import Engine
 
 
 class Windows(NamedTuple):

@@ -7,11 +7,12 @@ from typing import TextIO
 
 import numpy as np
 
-from ..stream.columns import NEVER, NO_TIME, Array, pick
-from ..stream.engine import Engine
-from ..stream.intervals import Intervals
-from ..stream.joins import map_distinct
-from .overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
+from ...stream.columns import NEVER, NO_TIME, Array, pick
+from ...stream.engine import Engine
+from ...stream.intervals import Intervals
+from ...stream.joins import map_distinct
+from ..output import Output
+from ..overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
 from .step_windows import Windows, is_mindspore, step_windows
 
 BUBBLE = "Bubble"
@@ -73,7 +74,12 @@ class _Totals:
         return rows
 
 
-def write_step_trace_time(engine: Engine, file: TextIO) -> Iterator[None]:
+def write_step_trace_time(output: Output) -> Iterator[None]:
+    with output.text("step_trace_time.csv") as file:
+        yield from _write(output.engine, file)
+
+
+def _write(engine: Engine, file: TextIO) -> Iterator[None]:
     store, mindspore = engine.store, is_mindspore(engine)
     skipped = int(mindspore and len(store.devices) < 2)  # MindSpore has no column for the device
     writer = csv.writer(file)

@@ -1,0 +1,53 @@
+"""Where a capture keeps its files. No symbolic link is followed."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+from ..stream.engine import is_stream
+from ..stream.formats.forms import form_of, rank_of
+
+OUTPUT = "ASCEND_PROFILER_OUTPUT"
+SIDE = re.compile(r"host|device_[0-9]{1,4}")
+IN_PROF = re.compile(rf"mindstudio_profiler_output/|(?:{SIDE.pattern})/(?:(?:data|timeline|summary)/)?")
+# MindSpore 2.2 to 2.4 put their results into a folder of its own, inside the flat one.
+RESULTS = re.compile(r"(?:rank-(?P<rank>[0-9]{1,9})|[^/]+--[0-9]+)_[0-9]+_ascend_ms")
+IN_CAPTURE = re.compile(rf"(?:FRAMEWORK|{OUTPUT}|host_info|data|{RESULTS.pattern}(?:/{OUTPUT})?)/")
+
+
+def listing(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of its folders and of its plain files."""
+    folders, files = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.name)
+            elif entry.is_file(follow_symlinks=False):
+                files.append(entry.name)
+    return sorted(folders), files
+
+
+def is_input(name: str) -> bool:
+    """Whether the engine reads the file at this path within a capture."""
+    # Only the oldest captures have a `data` folder of their own. Any other one is the user's.
+    return is_stream(name) or (form_of(name) is not None and (".slice_" in name or not name.startswith("data/")))
+
+
+def rank_in_path(name: str) -> int | None:
+    results = RESULTS.match(name)
+    return int(results["rank"]) if results and results["rank"] else rank_of(name)
+
+
+def open_plain(path: Path) -> int:
+    # Without O_NONBLOCK, a FIFO put in the file's place would hang the daemon.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise PermissionError(0, "it is not a plain file", str(path))
+    return descriptor
+
+
+def head_of(path: Path, size: int) -> bytes:
+    with open(open_plain(path), "rb", buffering=0) as file:
+        return file.read(size)

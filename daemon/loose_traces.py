@@ -1,0 +1,31 @@
+"""Tells a profiler's trace from other JSON by its first bytes: Kineto's files have no fixed name."""
+
+import os
+import re
+import zlib
+from functools import lru_cache
+from pathlib import Path
+
+from .layout import head_of
+
+HEAD_BYTES = 32 << 10
+_NAME = re.compile(r".*\.json(\.gz)?", re.IGNORECASE | re.DOTALL)
+_OURS = b'{"displayTimeUnit":"ns",'
+_KINETO = re.compile(rb'"schemaVersion"\s*:.*"(traceEvents|deviceProperties)"\s*:', re.DOTALL)
+_EVENT = re.compile(rb'"ph"\s*:\s*"[XM]"')
+_PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id|MindSpore|python_function)"')
+
+
+def is_trace(path: Path) -> bool:
+    try:
+        return bool(_NAME.fullmatch(path.name)) and _looks_like_one(path, os.lstat(path).st_ctime_ns)
+    except (OSError, zlib.error):
+        return False
+
+
+@lru_cache(16_384)
+def _looks_like_one(path: Path, changed_ns: int) -> bool:
+    head = head_of(path, HEAD_BYTES)
+    if path.suffix.lower() == ".gz":
+        head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
+    return not head.startswith(_OURS) and bool(_KINETO.search(head) or (_EVENT.search(head) and _PROFILER.search(head)))

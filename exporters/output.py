@@ -1,0 +1,106 @@
+"""What every writer of a final file is given: the capture, the choices that the user made, and a way to open files."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Literal, NamedTuple, TextIO
+
+import msgspec
+import numpy as np
+
+from ..stream.columns import NEVER, NO_TIME, Array, join, pick
+from ..stream.engine import Engine
+from ..stream.intervals import Intervals
+from ..stream.steps import STEP
+
+MISSING = "N/A"
+_FORMULA = tuple("=+-@\t\r\n")
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    steps: tuple[tuple[int, int], ...] = ()  # ranges of step numbers, both ends included; none means all
+    level: int = 2
+    trace_format: Literal["chrome", "vendor"] = "chrome"
+    indent: bool = False
+    max_trace_bytes: int = 500 * 10**6
+
+    def has_step(self, numbers: Array) -> Array:
+        chosen = np.full(len(numbers), not self.steps)
+        for first, last in self.steps:
+            chosen |= (numbers >= first) & (numbers <= last)
+        return chosen
+
+
+class Output:
+    """`open(name)` makes a file in ASCEND_PROFILER_OUTPUT."""
+
+    def __init__(
+        self, engine: Engine, options: Options, open: Callable[[str], IO[bytes]], rank: int | None = None
+    ) -> None:
+        self.engine, self.store, self.options, self.open = engine, engine.store, options, open
+        self.rank = rank or 0  # for the files that have it in their name
+        self.is_mindspore = engine.framework.name == "mindspore"
+        self._spans: dict[int | None, Intervals] = {}
+
+    def steps(self, device: int | None) -> Array:
+        """The chosen steps of a device, or with None of all, as rows of STEP."""
+        tables = [steps.table for number, steps in self.engine.steps.items() if device in (None, number)]
+        rows = join((table.between(NO_TIME, NEVER) for table in tables), STEP)
+        return pick(rows, self.options.has_step(rows["number"]))
+
+    def holds(self, times: Array, device: int | None = None) -> Array:
+        """Which of a device's own times, or with None of the host's, lie in the chosen steps."""
+        if not self.options.steps:
+            return np.ones(len(times), bool)
+        if device not in self._spans:
+            rows = self.steps(device)
+            ends = (
+                (rows["mark_start"], rows["mark_end"])
+                if device is None
+                else (rows[e] - rows["offset"] for e in ("start", "end"))
+            )
+            self._spans[device] = Intervals.covering(*ends)
+        start, end = self._spans[device]
+        inside: Array = np.append(start, NEVER)[end.searchsorted(times, "right")] <= times
+        return inside
+
+    @contextmanager
+    def text(self, name: str) -> Iterator[TextIO]:
+        with io.TextIOWrapper(self.open(name), encoding="utf-8", newline="") as file:
+            yield file
+
+    @contextmanager
+    def csv(self, name: str, header: Iterable[str]) -> Iterator[Callable[[Iterable[Iterable[object]]], None]]:
+        """Gives a function that takes rows."""
+        with self.text(name) as file:
+            writer = csv.writer(file)
+            writer.writerow(map(as_text, header))
+            yield lambda rows: writer.writerows(map(as_text, row) for row in rows)
+
+    def encode(self, value: object) -> bytes:
+        encoded = msgspec.json.encode(value)
+        return msgspec.json.format(encoded) if self.options.indent else encoded
+
+    def json(self, name: str, value: object) -> None:
+        with self.open(name) as file:
+            file.write(self.encode(value))
+
+
+class Writer(NamedTuple):
+    """`write` opens its files only if the capture has their data, and yields between batches."""
+
+    name: str  # by which `--files` chooses it
+    write: Callable[[Output], Iterator[None]]
+
+
+def as_text(value: object) -> object:
+    """A spreadsheet would run a text that starts like a formula, so it gets an apostrophe. Numbers stay numbers."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA) and value != "-" else value
+
+
+def cells(*values: object) -> str:
+    """Part of a CSV row."""
+    row = io.StringIO()
+    csv.writer(row).writerow(map(as_text, values))
+    return row.getvalue().removesuffix("\r\n")

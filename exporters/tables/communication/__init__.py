@@ -1,0 +1,3 @@
+from ...output import Writer
+
+WRITERS: tuple[Writer, ...] = ()

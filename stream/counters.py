@@ -1,0 +1,48 @@
+"""The AI Core counters of one device's kernels. They have no bearing on steps, and are joined to kernels on demand."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .columns import NEVER, Array, column_at
+from .joins import Keyed
+from .spool import Spool
+from .table import Table
+
+MAX_COUNTERS = 256
+SAME_START_NS = 500  # two exports of one task may have passed through floats
+
+
+class Counters:
+    def __init__(self, spool: Spool) -> None:
+        self.names: tuple[str, ...] = ()  # the vendor's columns, in its order
+        self._spool = spool
+        self._table: Table | None = None
+
+    def add(self, starts: Array, streams: Array, values: Mapping[str, Array]) -> None:
+        """For the kernels with these starts and streams, roughly in time order. The first call fixes the names."""
+        if not (values and len(starts)):
+            return
+        if self._table is None:
+            self.names = tuple(values)[:MAX_COUNTERS]
+            fields = [*((name, "<i8") for name in ("start", "end", "stream")), ("values", "<f8", (len(self.names),))]
+            self._table = Table(self._spool, np.dtype(fields))
+        rows = np.zeros(len(starts), self._table.dtype)
+        rows["start"], rows["end"], rows["stream"] = starts, starts, streams
+        for place, name in enumerate(self.names):
+            rows["values"][:, place] = values.get(name, np.nan)
+        self._table.append(rows)
+
+    def of(self, kernels: Array) -> Array:
+        """A row for each kernel and a column for each name; NaN where there is no value."""
+        values = np.full((len(kernels), len(self.names)), np.nan)
+        if self._table is not None and len(kernels):
+            starts = kernels["start"]
+            rows = self._table.between(int(starts.min()) - SAME_START_NS, int(starts.max()) + SAME_START_NS)
+            keyed = Keyed(rows["stream"], rows["start"])
+            found = keyed.earliest(kernels["stream"].astype(np.int64), starts - SAME_START_NS)
+            exact = keyed.earliest(kernels["stream"].astype(np.int64), starts)
+            found = np.where(column_at(rows, "start", exact, NEVER) == starts, exact, found)
+            same = column_at(rows, "start", found, NEVER) <= starts + SAME_START_NS
+            values[same] = rows["values"][found[same]]
+        return values

@@ -1,0 +1,3 @@
+from ..form import Form
+
+FORMS: tuple[Form, ...] = ()

@@ -1,0 +1,145 @@
+"""Runs the readers of the forms that were chosen for a capture."""
+
+import sqlite3
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
+from functools import partial
+from typing import IO, NamedTuple
+
+from .formats.form import TIMELINE, Database, File, Form, Part, Reader, Target
+from .formats.forms import Chosen, choose, raw_parts
+from .formats.msprof.reader import ProfReader
+from .formats.unzip import PIECE_BYTES, Unzipper
+from .problems import Damage
+from .staging import Staging
+from .store import Store
+
+
+class Access(NamedTuple):
+    """Opens a capture's files, read-only, for the forms that are read only once they are whole."""
+
+    open: Callable[[str], IO[bytes]]
+    connect: Callable[[str], sqlite3.Connection]
+    alone: bool = False  # the capture is a single file
+
+
+class Imports:
+    def __init__(self, store: Store, access: Access | None) -> None:
+        self.staging = Staging(store.spool)
+        self.chosen: dict[Form, Chosen] = {}
+        self._store, self._access = store, access
+        self._names: Collection[str] = ()
+        self._raw = Part.NONE
+        self._form_of: dict[str, Form] = {}
+        self._readers: dict[Form, Reader] = {}
+        self._unzippers: dict[str, Unzipper] = {}
+        self._gave: dict[Form, Part] = {}
+
+    @property
+    def holds_steps(self) -> bool:
+        """Whether steps depend on rows that can be put in order only when their files have ended."""
+        return any(chosen.parts & TIMELINE for chosen in self.chosen.values())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every chosen file that has an end mark has reached it."""
+        return all(
+            form in self._readers and self._readers[form].is_whole(name)
+            for name, form in self._form_of.items()
+            if form.reader
+        )
+
+    @property
+    def has_unread_exports(self) -> bool:
+        return any(not form.is_raw and form not in self._gave for form in self.chosen)
+
+    def offer(self, names: Collection[str]) -> None:
+        """Takes the names of all the capture's files, whenever there are more."""
+        self._names, self._raw = names, raw_parts(names)
+        self._choose()
+
+    def wants(self, name: str) -> bool:
+        return name in self._form_of
+
+    def feed(self, name: str, data: bytes) -> Iterator[None]:
+        form = self._form_of[name]
+        if form.reader is None or form in self._gave:
+            return
+        reader = self._reader(form)
+        if _is_zipped(name) and name not in self._unzippers:
+            self._unzippers[name] = Unzipper(name, self._target(form, None))
+        for piece in self._unzippers[name].pieces(data) if _is_zipped(name) else (data,):
+            reader.add(name, piece)
+            yield
+
+    def finish(self, prof: ProfReader | None, raw: bool) -> Iterator[None]:
+        """Ends the chosen forms, raw or not. It stops after one that lacks a part: a poorer form may now be wanted."""
+        for form, chosen in list(self.chosen.items()):
+            if form.is_raw == raw and form not in self._gave:
+                yield from self._read(form, chosen.names, self._target(form, prof))
+                self._gave[form] = chosen.parts if raw else chosen.parts & self._found()
+                self._choose()
+                if self._gave[form] != chosen.parts:
+                    return
+
+    def _read(self, form: Form, names: tuple[str, ...], target: Target) -> Iterator[None]:
+        if form.reader:
+            for name in filter(self._unzippers.__contains__, names):
+                self._unzippers[name].finish()
+            yield from self._reader(form).finish(target, names)
+            return
+        assert self._access
+        opened = [names[0]]
+        try:
+            if form.read:
+                yield from form.read(target, [File(name, partial(self._open, name, target, opened)) for name in names])
+            for opened[0] in names if form.query else ():
+                assert form.query
+                with closing(self._access.connect(opened[0])) as connection:
+                    yield from form.query(target, Database(opened[0], connection))
+        except (sqlite3.Error, FileNotFoundError, PermissionError) as error:
+            cause = getattr(error, "strerror", None) or error
+            target.report(opened[0], 0, f"cannot be read: {cause}", Damage.UNREADABLE)
+            if form.query and target.parts & TIMELINE and self._found() & target.parts & TIMELINE:
+                self.staging.cut_short(None)
+
+    def _open(self, name: str, target: Target, opened: list[str]) -> IO[bytes]:
+        assert self._access
+        opened[0] = name
+        if not _is_zipped(name):
+            return self._access.open(name)
+        unzipper, copy = Unzipper(name, target), self._store.spool()
+        with self._access.open(name) as file:
+            while data := file.read(PIECE_BYTES):
+                copy.writelines(unzipper.pieces(data))
+        unzipper.finish()
+        copy.seek(0)
+        return copy
+
+    def _found(self) -> Part:
+        devices, found = self.staging.devices.values(), ~(TIMELINE | Part.KERNELS)
+        for part, is_there in (
+            (Part.HOST, len(self.staging.ops)),
+            (Part.DEVICE, any(len(device.tasks) for device in devices)),
+            (Part.ITERATIONS, any(len(device.marks) for device in devices)),
+            (Part.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
+        ):
+            found |= part if is_there else Part.NONE
+        return found
+
+    def _target(self, form: Form, prof: ProfReader | None) -> Target:
+        return Target(self._store, self.staging, form.name, self.chosen[form].parts, prof)
+
+    def _reader(self, form: Form) -> Reader:
+        if form not in self._readers:
+            assert form.reader
+            self._readers[form] = form.reader(self._store)
+        return self._readers[form]
+
+    def _choose(self) -> None:
+        self.chosen = choose(self._names, self._raw, self._gave, bool(self._access and self._access.alone))
+        self._form_of = {name: form for form, chosen in self.chosen.items() for name in chosen.names}
+
+
+def _is_zipped(name: str) -> bool:
+    return name.lower().endswith(".gz")

@@ -1,0 +1,68 @@
+"""Sorts more rows than fit in memory: sorted runs go to the spool, and are merged one range of keys at a time."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .columns import NEVER, NO_TIME, Array, join
+from .spool import Spool
+
+RUN_BYTES = 8 << 20
+SAMPLE_ROWS = 256  # one key in so many stays in memory
+BATCH_ROWS = 16_384
+
+
+class Sorter:
+    """Rows with equal keys keep the order in which they were added, and come in one batch."""
+
+    def __init__(self, spool: Spool, dtype: np.dtype[Any], key: str = "start") -> None:
+        self.dtype = dtype
+        self._key = key
+        self._file = spool()
+        self._waiting: list[Array] = []
+        self._rows = self._written = 0
+        self._runs: list[tuple[int, int, Array]] = []  # each one's first row, its end, and its samples
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def add(self, rows: Array) -> None:
+        self._waiting.append(rows)
+        self._rows += len(rows)
+        if (self._rows - self._written) * self.dtype.itemsize >= RUN_BYTES:
+            self._write_run()
+
+    def batches(self) -> Iterator[Array]:
+        self._write_run()
+        samples = np.sort(np.concatenate([np.zeros(0, np.int64), *(samples for _, _, samples in self._runs)]))
+        stride = BATCH_ROWS // SAMPLE_ROWS
+        for low, high in pairwise([NO_TIME * 2, *np.unique(samples[stride::stride]).tolist(), NEVER * 2 - 1]):
+            parts = [rows for run in self._runs if len(rows := self._read(*run, low, high))]
+            if parts:
+                yield self._sorted(parts)
+
+    def _sorted(self, parts: list[Array]) -> Array:
+        rows = join(parts, self.dtype)
+        keys = rows[self._key]
+        return rows if (keys[1:] >= keys[:-1]).all() else rows.take(np.argsort(keys, kind="stable"))
+
+    def _write_run(self) -> None:
+        rows, self._waiting = self._sorted(self._waiting), []
+        if len(rows):
+            self._file.seek(self._written * self.dtype.itemsize)
+            self._file.write(rows.view(np.uint8).data)
+            self._runs.append(
+                (self._written, self._rows, np.append(rows[self._key][::SAMPLE_ROWS], rows[self._key][-1]))
+            )
+            self._written = self._rows
+
+    def _read(self, first: int, stop: int, samples: Array, low: int, high: int) -> Array:
+        if samples[0] >= high or samples[-1] < low:
+            return np.zeros(0, self.dtype)
+        before, after = samples.searchsorted((low, high)).tolist()
+        first, stop = first + max(0, before - 1) * SAMPLE_ROWS, min(stop, first + after * SAMPLE_ROWS)
+        self._file.seek(first * self.dtype.itemsize)
+        rows = np.frombuffer(self._file.read((stop - first) * self.dtype.itemsize), self.dtype)
+        return rows[slice(*rows[self._key].searchsorted((low, high)))]

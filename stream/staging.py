@@ -1,0 +1,65 @@
+"""Where formats that are not in time order leave their rows, in any order. `publishing` moves them to the store."""
+
+from typing import Any
+
+import numpy as np
+
+from .columns import COLLECTIVE, MARK, NEVER, NO_TIME, OP, SPAN, TASK, UNSET, columns
+from .sorter import Sorter
+from .spool import Spool
+
+
+def _linking(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype([*((name, dtype[name]) for name in dtype.names or ()), ("link", "<i8")], align=True)
+
+
+# `link` is the id that a launch call shares with what it launched, or -1.
+STAGED_CALL, STAGED_TASK, STAGED_COLLECTIVE = map(_linking, (SPAN, TASK, COLLECTIVE))
+# One end of an arrow from the host to the device. On the device, `thread` is the stream.
+ARROW = columns(i8="start end link", u4="thread")
+
+
+def unlinked(dtype: np.dtype[Any], count: int) -> np.ndarray[Any, Any]:
+    """Staged tasks or collectives of which nothing is known yet."""
+    rows = np.zeros(count, dtype)
+    rows["launch"], rows["call"], rows["link"] = NO_TIME, NO_TIME, -1
+    for name in {"model", "context"} & set(dtype.names or ()):
+        rows[name] = UNSET
+    return rows
+
+
+class StagedDevice:
+    def __init__(self, spool: Spool) -> None:
+        self.tasks = Sorter(spool, STAGED_TASK)
+        self.collectives = Sorter(spool, STAGED_COLLECTIVE)
+        self.marks = Sorter(spool, MARK)  # the device's own steps: `start`, `end` and `number`
+        self.descriptions = Sorter(spool, TASK)  # types and shapes from a table, for the tasks that start then
+        self.arrows = Sorter(spool, ARROW)
+        self.bounds = NEVER, NO_TIME  # of the vendor's Overlap Analysis, where the capture states them
+        self.dated = True  # false: its times do not count from the Unix epoch
+        self.steps_are_stated = False  # the marks are the framework's steps, though they come from the device's rows
+
+
+class Staging:
+    def __init__(self, spool: Spool) -> None:
+        self.ops = Sorter(spool, OP, "end")  # the order in which a framework writes them; step marks are among them
+        self.queue_ops = Sorter(spool, OP)
+        self.cpu_kernels = Sorter(spool, SPAN)
+        self.calls = Sorter(spool, STAGED_CALL)
+        self.arrows = Sorter(spool, ARROW, "link")
+        self.devices: dict[int, StagedDevice] = {}
+        self.whole_until = NEVER
+        self.may_repeat = False  # several files can hold the same row
+        self.framework: str | None = None
+        self.rank: int | None = None
+        self.worker: str | None = None
+        self._spool = spool
+
+    def cut_short(self, time: int | None) -> None:
+        """Any row from this time on may be missing, or with None any row at all."""
+        self.whole_until = min(self.whole_until, NO_TIME if time is None else time)
+
+    def device(self, number: int) -> StagedDevice:
+        if number not in self.devices:
+            self.devices[number] = StagedDevice(self._spool)
+        return self.devices[number]
