@@ -102,7 +102,7 @@ class Engine:
         if file := framework.FILE.fullmatch(name):
             self.framework.feed(file, data)
         elif file := msprof.FILE.fullmatch(name):
-            self.prof = self.prof or ProfReader(file["prefix"], self.store, self.settings.not_pipeline_groups)
+            self.prof = self.prof or ProfReader(file["prefix"], self.store)
             if file["prefix"] != self.prof.prefix:
                 raise ValueError(f"{name} is not in {self.prof.prefix or 'the top folder'}, as the other files are")
             self.prof.feed(file, data)

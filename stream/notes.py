@@ -1,7 +1,7 @@
 """Why a capture gives fewer figures than it could, and what to change."""
 
 from .engine import Engine
-from .formats.msprof.dictionary import name_hash
+from .op_types import name_hash
 from .steps import NO_CLOCK
 
 _SWITCHES = {

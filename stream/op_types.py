@@ -1,13 +1,42 @@
 """Names cut down to their kind. Raw ones hold shapes, addresses, paths and counters."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
+
+from .columns import TaskFlag
 
 OTHER = "other"
 _TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
 _BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])[0-9]+|(?<=-op)[0-9]+")
 _COLLECTIVE = re.compile(r"^(hcom_|Hcom|hccl_?)|(Mc2)?(Aicpu|Aiv)Kernel$|_$")
+_PIPELINE = re.compile(
+    r"(hcom_|Hcom|hccl_?|nccl)?(send|receive|recv|\w*SendRecv)(_|-op|$|AicpuKernel|AivKernel)", re.IGNORECASE
+)
+
+
+def name_hash(text: str) -> int:
+    """CANN's id for a text, such as a group's name."""
+    high = low = 0
+    for byte in text.encode():
+        high, low = (high * 29 + byte) & 0xFFFFFFFF, (low * 131 + byte) & 0xFFFFFFFF
+    return high << 32 | low
+
+
+def kernel_flags(name: str) -> int:
+    """For a task that ran on a core. Some of those only move a collective's data."""
+    if name.startswith("Lccl"):
+        return 0
+    return TaskFlag.KERNEL | (0 if name.endswith(("AicpuKernel", "AivKernel")) else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
+
+
+def is_pipeline(name: str, group: str, not_pipeline_groups: Collection[str]) -> bool:
+    """Whether a collective counts as bubble. An export may give only the last three digits of its group's id."""
+    if not _PIPELINE.match(name.rpartition("/")[2]):
+        return False
+    excluded = {*not_pipeline_groups, *(str(name_hash(each)) for each in not_pipeline_groups if not each.isdecimal())}
+    return not (group in excluded or (len(group) == 3 and any(each.endswith(group) for each in excluded)))
 
 
 @lru_cache(4096)

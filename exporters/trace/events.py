@@ -1,6 +1,6 @@
 """Columns to Chrome trace events."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import Any, BinaryIO
 
@@ -32,6 +32,13 @@ class _Instant(msgspec.Struct, tag_field="ph", tag="i", gc=False, omit_defaults=
     s: str
     args: Any = None
     cat: str | None = None
+
+
+class _Counter(msgspec.Struct, tag_field="ph", tag="C", gc=False):
+    name: str
+    pid: int
+    ts: float | str
+    args: dict[str, float]
 
 
 class _FlowStart(msgspec.Struct, tag_field="ph", tag="s", gc=False):
@@ -124,6 +131,14 @@ class Process:
             events[index] = _Instant(event.name, event.pid, event.tid, event.ts, "t", event.args, event.cat)
         self.events.write(events)
         return tids
+
+    def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
+        if len(times):
+            self._tid("", 0, 0)
+            args = (
+                dict(zip(values, row, strict=True)) for row in zip(*(v.tolist() for v in values.values()), strict=True)
+            )
+            self.events.write(map(_Counter, repeat(name), repeat(self.pid), self.events.times(times), args))
 
     def _tid(self, title: str, thread: int, lane: int) -> int:
         describe = self.events.describe

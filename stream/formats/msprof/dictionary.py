@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from ...inbox import Inbox, Piece
+from ...op_types import name_hash
 from ...problems import Damage
 from .vocabulary import TYPES
 
@@ -12,13 +13,6 @@ _HASH_LINE = re.compile(r"([0-9]{1,20}):(.*)", re.DOTALL)
 _TYPE_LINE = re.compile(r"([0-9]{1,10})_([0-9]{1,10}):(.*)", re.DOTALL)
 # Known in advance, so that a bubble is a bubble even if the dictionary is late or lost.
 _COLLECTIVES = "send receive batchSendRecv allReduce allGather reduceScatter broadcast alltoall alltoallv reduce"
-
-
-def name_hash(text: str) -> int:
-    high = low = 0
-    for byte in text.encode():
-        high, low = (high * 29 + byte) & 0xFFFFFFFF, (low * 131 + byte) & 0xFFFFFFFF
-    return high << 32 | low
 
 
 class Dictionary:

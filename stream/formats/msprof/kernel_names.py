@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import Array, TaskFlag, columns, convert, join, pick
+from ...columns import Array, columns, convert, join, pick
 from ...joins import Keyed, innermost, map_distinct
+from ...op_types import kernel_flags
 from ...strings import Strings
 from ...table import Table
 from .host_records import HostRecords, task_key
@@ -137,11 +138,8 @@ class KernelNames:
 
     def _name(self, op: int) -> tuple[int, int]:
         name = self._host.dictionary.text(op)
-        if name.startswith("Lccl"):
-            return 0, 0
-        communicates = name.endswith(("AicpuKernel", "AivKernel"))
-        flags = TaskFlag.KERNEL | (0 if communicates else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
-        return self._strings.intern(name), flags
+        flags = kernel_flags(name)
+        return self._strings.intern(name) if flags else 0, flags
 
     def _details(self, op_type: int, core: int, blocks: int, hf32: int, tensors: int, static: int) -> tuple[int, ...]:
         details = {

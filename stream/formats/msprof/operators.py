@@ -1,30 +1,27 @@
 """Communication operators as the host launched them: a node with HCCL calls inside."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 
 from ...columns import COLLECTIVE, UNSET, Array, TaskFlag, column_at, convert
 from ...joins import map_distinct
+from ...op_types import is_pipeline
 from ...store import Store
 from ...table import Table
-from .dictionary import name_hash
 from .host_records import HostRecords
 from .kernel_names import Notes
 from .vocabulary import HCCL_DATA_TYPES, HCCL_ELEMENT_BYTES, spell
 
 # `start` and `end` are the node's, and `name` still lacks the number of the run.
 OPERATOR = np.dtype([*((name, COLLECTIVE[name]) for name in COLLECTIVE.names or ()), ("serial", "<i8")], align=True)
-_PIPELINE = re.compile(r"(hcom_|Hcom|hccl_?)?(send|receive|recv|\w*SendRecv)(_|$|AicpuKernel|AivKernel)", re.IGNORECASE)
 
 
 class Operators:
-    def __init__(self, host: HostRecords, store: Store, start_ns: int, not_pipeline_groups: Iterable[str]) -> None:
+    def __init__(self, host: HostRecords, store: Store, start_ns: int) -> None:
         self.table = Table(store.spool, OPERATOR, "serial")
         self._host, self._strings, self._start_ns = host, store.strings, start_ns
-        self._not_pipeline = {int(g) if g.isdecimal() else name_hash(g) for g in not_pipeline_groups}
+        self._not_pipeline = store.not_pipeline_groups
         self._counts: Counter[tuple[int, int, bool]] = Counter()
         self._latest: dict[int, tuple[int, int]] = {}  # by thread: a node's tasks may come in two batches
 
@@ -63,7 +60,7 @@ class Operators:
 
     def classify(self, item: str, group: int) -> tuple[int, int, int]:
         """An operator's type, group and flags."""
-        is_bubble = bool(_PIPELINE.match(item)) and group not in self._not_pipeline
+        is_bubble = is_pipeline(item, str(group), self._not_pipeline)
         return self._strings.intern(item), self._strings.intern(str(group or "")), TaskFlag.BUBBLE * is_bubble
 
     def details(self, data_type: int, algorithm: int, count: int) -> int:

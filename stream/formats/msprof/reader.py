@@ -1,7 +1,7 @@
 """A PROF folder: routes its files to their decoders, and runs those in the order in which they need each other."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -41,9 +41,9 @@ FORMATS = "stars_soc", "hwts", "ts_track", *map(_format_of, (*_DICTIONARIES, *HO
 
 
 class ProfReader:
-    def __init__(self, prefix: str, store: Store, not_pipeline_groups: Iterable[str]) -> None:
+    def __init__(self, prefix: str, store: Store) -> None:
         self.prefix = prefix
-        self._store, self._not_pipeline_groups = store, not_pipeline_groups
+        self._store = store
         self._documents = Documents(store.problems)
         self.host_control = Control(self._documents, f"{prefix}host", None)
         self.device_controls: dict[int, Control] = {}
@@ -165,7 +165,7 @@ class ProfReader:
             infos = [each.info for each in (control, *self.device_controls.values()) if each.info]
             is_v6 = any(info.is_v6 for info in infos)
             records = HostRecords(self._store, self._dictionary, control.clock or Clock(), is_v6)
-            operators = Operators(records, self._store, control.start_ns, self._not_pipeline_groups)
+            operators = Operators(records, self._store, control.start_ns)
             self._host = Host(records, operators, Launches(records, self._store, operators))
             self._annotations = Annotations(records, self._store)
             self._store.calls = records.named_calls
