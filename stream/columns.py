@@ -44,6 +44,7 @@ class TaskFlag:
     COLLECTIVE = 32
     BUBBLE = 64
     UNEXPLAINED_WAIT = 256  # a wait for a peer with no launch call, which may be part of a collective
+    AI_CORE = 512  # a trace gave it that type, as some releases do for vector kernels too
     UNFINISHED = 128  # a lost task that was still due when the files ended
 
 

@@ -141,7 +141,7 @@ class Engine:
             return
         for device, timeline in sorted(store.devices.items()):
             # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
-            has_marks = store.is_dated and timeline.dated and timeline.was_recording(*store.marks.extent())
+            has_marks = store.is_aligned(timeline) and timeline.was_recording(*store.marks.extent())
             # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
             if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
                 yield from self._close(device, final)

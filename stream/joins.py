@@ -80,6 +80,15 @@ class Keyed:
         return first, stop, low
 
 
+def nearest_start(keys: Array, starts: Array, wanted_keys: Array, times: Array, tolerance: int) -> Array:
+    """The row with the same key that starts nearest to each time, within the tolerance."""
+    keyed, padded = Keyed(keys, starts), np.append(starts, -(2**62))
+    before = keyed.latest(wanted_keys, times)
+    after = keyed.earliest(wanted_keys, times) if tolerance else before
+    found = np.where(np.abs(padded[before] - times) <= np.abs(padded[after] - times), before, after)
+    return np.where(np.abs(padded[found] - times) <= tolerance, found, -1)
+
+
 def innermost(spans: Array, threads: Array, times: Array, open_start: bool = False) -> Array:
     """The latest-starting span of the same thread that holds each time."""
     found = np.full(len(times), -1)

@@ -20,8 +20,16 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
         "op_range" in problem.file or problem.file == "FRAMEWORK/" for problem in store.problems.listed()
     )
     if not any(store.records.values()) and not store.problems.listed():
-        found.append("it holds no raw records")
-    if engine.framework.ops is None and (framework or engine.framework.info) and not is_unreadable:
+        found.append("it holds no records")
+    if engine.imports.holds_steps and not (engine.prof and engine.prof.inboxes):
+        if any(store.records.values()) and not engine.step_count and not store.problems.listed():
+            found.append("its files have no step marks, so it is one span: give the profiler a schedule")
+    elif (
+        engine.framework.ops is None
+        and not len(store.ops)
+        and (framework or engine.framework.info)
+        and not is_unreadable
+    ):
         found.append(f"op_range is missing, so there are no host ops or step marks: {_switch(engine, framework)}")
     elif store.clock and not store.clock.timed:
         found.append(NO_CLOCK)
@@ -37,7 +45,9 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
     found += [
         f"sends in {key} count as bubble, but it is a {group.group_name} group: add it to not_pipeline_groups"
         for key, group in groups.items()
-        if bubbling and not group.group_name.startswith("pp") and str(name_hash(key)) in bubbling
+        if bubbling
+        and not group.group_name.startswith("pp")
+        and {str(name_hash(key)), str(name_hash(key))[-3:]} & bubbling
     ]
     return found
 
@@ -45,6 +55,8 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
 def _awaited(engine: Engine, framework: str | None) -> list[str]:
     store = engine.store
     found = [NO_CLOCK] if store.clock and not store.clock.timed else []
+    if engine.imports.holds_steps:
+        return [*found, "its files are not in time order, so its steps come when they have ended"]
     awaited = ["step marks"] * bool(framework and not len(store.marks))
     awaited += ["device data"] * any(not len(timeline.tasks) for timeline in store.devices.values())
     if awaited:

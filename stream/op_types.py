@@ -4,9 +4,14 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-from .columns import TaskFlag
+from .columns import OpKind, TaskFlag
 
 OTHER = "other"
+TENSOR_COLUMNS = tuple(f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats"))
+_MARK = re.compile(r"ProfilerStep#([0-9]{1,18})(?![0-9])")
+_LAUNCH = re.compile("KernelLaunch|LaunchTask")
+_DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
+_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
 _TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
 _BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])[0-9]+|(?<=-op)[0-9]+")
@@ -22,6 +27,19 @@ def name_hash(text: str) -> int:
     for byte in text.encode():
         high, low = (high * 29 + byte) & 0xFFFFFFFF, (low * 131 + byte) & 0xFFFFFFFF
     return high << 32 | low
+
+
+def range_meaning(name: str) -> tuple[OpKind, int]:
+    """A host range's kind, and its number if it is a step's mark or else -1."""
+    if mark := _MARK.search(name):
+        return OpKind.MARK, int(mark[1])
+    if name == "flow":
+        return OpKind.SEND, -1
+    if _LAUNCH.search(name):
+        return OpKind.LAUNCH, -1
+    if _DATA_WAIT.match(name):
+        return OpKind.DATA_WAIT, -1
+    return OpKind.IDLE if _IDLE.match(name) else OpKind.WORK, -1
 
 
 def kernel_flags(name: str) -> int:

@@ -15,44 +15,47 @@ from .columns import (
     Array,
     OpKind,
     TaskFlag,
-    column_at,
+    columns,
     convert,
     flagged,
-    join,
     pick,
 )
 from .counters import SAME_START_NS
-from .joins import Keyed, map_distinct
+from .joins import map_distinct, nearest_start
 from .sorter import Sorter
-from .staging import ARROW, StagedDevice, Staging
+from .staging import ARROW, ON_COLLECTIVES, StagedDevice, Staging
 from .store import Store, Timeline
 from .table import Table
+
+_LAUNCH = columns(i8="start end call", u4="lane thread")  # of whatever starts then in that lane
 
 
 def publish(staging: Staging, store: Store) -> Iterator[None]:
     yield from _publish_host(staging, store)
-    calls, by_link, arrows = (
-        Table(store.spool, SPAN),
-        Sorter(store.spool, ARROW, "link"),
-        Table(store.spool, ARROW, "link"),
-    )
-    for rows in _ordered(staging.calls, staging):
+    calls, by_link = Table(store.spool, SPAN), Sorter(store.spool, ARROW, "link")
+    for rows in in_order(staging.calls, staging):
         calls.append(convert(rows, SPAN))
         by_link.add(convert(pick(rows, rows["link"] >= 0), ARROW))
         yield
     if len(calls):
         store.calls, store.call_count, store.call_extent = calls.in_order, len(calls), calls.extent()
-    # Below Level1, torch_npu drops the calls from its trace, and leaves only the arrows that start in them.
-    for rows in (by_link if len(by_link) else staging.arrows).batches():
-        arrows.append(rows)
-        yield
+    # At Level0 torch_npu drops the calls from its trace, and leaves only the arrows that start in them.
+    launches = Table(store.spool, ARROW, "link")
+    yield from _fill(launches, by_link if len(by_link) else staging.arrows)
     for number, device in sorted(staging.devices.items()):
         if len(device.tasks) or len(device.collectives) or len(device.marks):
-            yield from _Device(staging, store, device, store.device(number), arrows, not len(by_link)).publish()
-    store.whole_until = staging.whole_until
+            yield from _Device(staging, store, device, store.device(number), launches, not len(by_link)).publish()
+    store.whole_until, store.is_damaged = staging.whole_until, staging.is_damaged
 
 
-def _ordered(sorter: Sorter, staging: Staging) -> Iterator[Array]:
+def _fill(table: Table, sorter: Sorter) -> Iterator[None]:
+    for rows in sorter.batches():
+        table.append(rows)
+        yield
+
+
+def in_order(sorter: Sorter, staging: Staging) -> Iterator[Array]:
+    """Each row once, though several files had it."""
     for rows in sorter.batches():
         yield _distinct(rows) if staging.may_repeat else rows
 
@@ -72,25 +75,29 @@ def _distinct(rows: Array) -> Array:
 
 def _publish_host(staging: Staging, store: Store) -> Iterator[None]:
     if len(staging.ops) and not len(store.ops):
-        store.clock = Clock()
+        store.clock, store.has_one_clock = Clock(dated=staging.ops_are_dated), not staging.ops_are_dated
+    handoffs, last_mark = Table(store.spool, ARROW), NO_TIME
+    yield from _fill(handoffs, staging.handoffs)
     # Dated ranges cannot be set among ticks that have no anchor.
-    last_mark = NO_TIME
-    for ops in staging.ops.batches() if store.is_dated else ():
+    for ops in staging.ops.batches() if store.is_dated or store.has_one_clock else ():
         # Of ranges that end together the outer one, such as a step's mark, is written last.
         ops = ops.take(np.lexsort((ops["kind"] == OpKind.MARK, -ops["start"], ops["end"])))
         for place in np.flatnonzero(ops["kind"] == OpKind.MARK).tolist():
             if ops["start"][place] <= last_mark:
                 ops["kind"][place] = OpKind.IDLE
             last_mark = max(last_mark, int(ops["start"][place]))
+        if len(handoffs):
+            ends = handoffs.containing(ops["start"])
+            found = nearest_start(ends["thread"], ends["start"], ops["thread"], ops["start"], 0)
+            receives = (found >= 0) & (ops["kind"] != OpKind.SEND)
+            ops["flow"][receives] = ends["link"][found[receives]]
         store.add_ops(ops, np.zeros(0, np.int64))
         yield
     for ops in staging.queue_ops.batches():
         store.queue_ops.append(ops)
         store.add_handoffs(ops)
         yield
-    for rows in staging.cpu_kernels.batches():
-        store.cpu_kernels.append(rows)
-        yield
+    yield from _fill(store.cpu_kernels, staging.cpu_kernels)
 
 
 class _Device:
@@ -99,17 +106,15 @@ class _Device:
     ) -> None:
         self._staging, self._store, self._staged, self._timeline = staging, store, staged, timeline
         self._launches, self._by_arrows = launches, by_arrows
-        self._arrows, self._descriptions = Table(store.spool, ARROW), Table(store.spool, TASK)
+        self._arrows, self._descriptions = Table(store.spool, _LAUNCH), Table(store.spool, TASK)
         self._executions = Table(store.spool, TASK)
-        self._last_execution = np.zeros(0, TASK)
+        self._executions_from = NO_TIME  # the start of the last one that was needed
 
     def publish(self) -> Iterator[None]:
         staged, timeline = self._staged, self._timeline
-        for table, sorter in ((self._arrows, staged.arrows), (self._descriptions, staged.descriptions)):
-            for rows in sorter.batches():
-                table.append(rows)
-                yield
-        for tasks in _ordered(staged.tasks, self._staging):
+        yield from _fill(self._descriptions, staged.descriptions)
+        yield from self._follow_arrows()
+        for tasks in in_order(staged.tasks, self._staging):
             self._link(tasks, tasks["stream"])
             self._describe(tasks)
             executions = pick(
@@ -119,12 +124,13 @@ class _Device:
             self._follow_replays(tasks)
             timeline.add_tasks(convert(tasks, TASK))
             yield
-        for rows in _ordered(staged.collectives, self._staging):
-            self._link(rows, rows["stream"] | np.uint32(1 << 31))
+        self._executions_from = NO_TIME
+        for rows in in_order(staged.collectives, self._staging):
+            self._link(rows, rows["stream"] | np.uint32(ON_COLLECTIVES))
             self._follow_replays(rows)
             timeline.add_collectives(convert(rows, COLLECTIVE))
             yield
-        for marks in _ordered(staged.marks, self._staging) if not len(timeline.marks) else ():
+        for marks in in_order(staged.marks, self._staging) if not len(timeline.marks) else ():
             marks["index"] = len(timeline.marks) + np.arange(len(marks))
             timeline.marks.append(marks)
         if staged.bounds[0] < staged.bounds[1]:
@@ -134,37 +140,47 @@ class _Device:
             timeline.dated, timeline.steps_are_stated = staged.dated, staged.steps_are_stated
         timeline.launched_until = timeline.started_until = NEVER
 
+    def _launches_of(self, links: Array) -> tuple[Array, Array]:
+        """The places of the links that have a launch, and those launches."""
+        launches = self._launches.containing(links[links >= 0], "link")
+        found = launches["link"].searchsorted(links)
+        linked = np.flatnonzero((links >= 0) & (np.append(launches["link"], -1)[found] == links))
+        return linked, launches.take(found[linked])
+
+    def _follow_arrows(self) -> Iterator[None]:
+        by_start = Sorter(self._store.spool, _LAUNCH)
+        for ends in self._staged.arrows.batches() if self._by_arrows else ():
+            linked, launches = self._launches_of(ends["link"])
+            rows = convert(ends.take(linked), _LAUNCH)
+            rows["lane"], rows["thread"], rows["call"] = rows["thread"], launches["thread"], launches["start"]
+            by_start.add(rows)
+            yield
+        yield from _fill(self._arrows, by_start)
+
     def _link(self, rows: Array, lanes: Array) -> None:
         if not len(self._launches):
             return
-        links = rows["link"]
         if self._by_arrows:
             arrows = self._arrows.between(int(rows["start"][0]), int(rows["start"][-1]))
-            found = Keyed(arrows["thread"], arrows["start"]).latest(lanes, rows["start"])
-            links = np.where(
-                column_at(arrows, "start", found, NO_TIME) == rows["start"], column_at(arrows, "link", found, -1), -1
-            )
-        calls = self._launches.containing(links[links >= 0], "link")
-        found = calls["link"].searchsorted(links)
-        linked = np.flatnonzero((links >= 0) & (np.append(calls["link"], -1)[found] == links))
-        calls = calls.take(found[linked])
-        rows["launch"][linked] = rows["call"][linked] = calls["start"]
-        rows["thread"][linked] = calls["thread"]
+            found = nearest_start(arrows["lane"], arrows["start"], lanes, rows["start"], 0)
+            linked, launches = np.flatnonzero(found >= 0), arrows.take(found[found >= 0])
+        else:
+            linked, launches = self._launches_of(rows["link"])
+        rows["launch"][linked] = rows["call"][linked] = launches["call" if self._by_arrows else "start"]
+        rows["thread"][linked] = launches["thread"]
         rows["flags"][linked] |= TaskFlag.LINKED
 
     def _describe(self, tasks: Array) -> None:
         if not len(self._descriptions):
             return
-        known = self._descriptions.between(
-            int(tasks["start"][0]) - SAME_START_NS, int(tasks["start"][-1]) + SAME_START_NS
-        )
+        low, high = int(tasks["start"][0]), int(tasks["start"][-1])
+        known = self._descriptions.between(low - SAME_START_NS, high + SAME_START_NS)
         kernels = np.flatnonzero(flagged(tasks, TaskFlag.KERNEL))
-        own = tasks.take(kernels)
-        keys = (each["stream"].astype(np.int64) << 32 | each["task"] for each in (known, own))
-        found = Keyed(next(keys), known["start"]).earliest(next(keys), own["start"] - SAME_START_NS)
-        same = column_at(known, "start", found, NEVER) <= own["start"] + SAME_START_NS
+        # Early tables have no column for the stream.
+        streams = np.where((known["stream"] == UNSET).all(), UNSET, tasks["stream"][kernels]).astype(np.uint32)
+        found = nearest_start(known["stream"], known["start"], streams, tasks["start"][kernels], SAME_START_NS)
         for column in ("op_type", "type", "detail"):
-            tasks[column][kernels[same]] = known[column][found[same]]
+            tasks[column][kernels[found >= 0]] = known[column][found[found >= 0]]
 
     def _follow_replays(self, rows: Array) -> None:
         """A graph's tasks are linked to the calls that built it, but it is each execution that asks for them."""
@@ -172,15 +188,9 @@ class _Device:
         if not (len(in_graph) and len(self._executions)):
             return
         starts = rows["start"][in_graph]
-        earlier = (
-            self._last_execution
-            if len(self._last_execution) and self._last_execution["start"][0] <= starts[0]
-            else None
-        )
-        low = NO_TIME if earlier is None else int(earlier["start"][0])
-        executions = join((self._executions.between(low, int(starts[-1])),), TASK)
+        executions = self._executions.between(self._executions_from, int(starts[-1]))
         found = executions["start"].searchsorted(starts, "right") - 1
-        self._last_execution = executions[-1:]
+        self._executions_from = int(executions["start"].max(initial=self._executions_from))
         in_graph, executions = in_graph[found >= 0], executions.take(found[found >= 0])
         for column in ("launch", "call", "thread"):
             rows[column][in_graph] = executions[column]

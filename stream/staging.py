@@ -17,6 +17,7 @@ def _linking(dtype: np.dtype[Any]) -> np.dtype[Any]:
 STAGED_CALL, STAGED_TASK, STAGED_COLLECTIVE = map(_linking, (SPAN, TASK, COLLECTIVE))
 # One end of an arrow from the host to the device. On the device, `thread` is the stream.
 ARROW = columns(i8="start end link", u4="thread")
+ON_COLLECTIVES = 1 << 31  # in that, for an arrow that ends at a collective
 
 
 def unlinked(dtype: np.dtype[Any], count: int) -> np.ndarray[Any, Any]:
@@ -34,7 +35,7 @@ class StagedDevice:
         self.collectives = Sorter(spool, STAGED_COLLECTIVE)
         self.marks = Sorter(spool, MARK)  # the device's own steps: `start`, `end` and `number`
         self.descriptions = Sorter(spool, TASK)  # types and shapes from a table, for the tasks that start then
-        self.arrows = Sorter(spool, ARROW)
+        self.arrows = Sorter(spool, ARROW, "link")
         self.bounds = NEVER, NO_TIME  # of the vendor's Overlap Analysis, where the capture states them
         self.dated = True  # false: its times do not count from the Unix epoch
         self.steps_are_stated = False  # the marks are the framework's steps, though they come from the device's rows
@@ -44,6 +45,9 @@ class Staging:
     def __init__(self, spool: Spool) -> None:
         self.ops = Sorter(spool, OP, "end")  # the order in which a framework writes them; step marks are among them
         self.queue_ops = Sorter(spool, OP)
+        self.handoffs = Sorter(spool, ARROW)  # where each op that was handed over begins
+        self.ops_are_dated = True
+        self.is_damaged = False  # rows were lost, and nothing says whose
         self.cpu_kernels = Sorter(spool, SPAN)
         self.calls = Sorter(spool, STAGED_CALL)
         self.arrows = Sorter(spool, ARROW, "link")

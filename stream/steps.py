@@ -27,6 +27,7 @@ UNNAMED = "kernels ran that the host's records lack"
 UNLINKED = "the host's launch records are missing, so waits for peers cannot be told from free time"
 NOT_RECORDED = "the device was not being profiled during this step"
 DAMAGED = "some of this step's op_range records are damaged"
+DAMAGED_EXPORT = "the file has damaged rows, which may have been this step's"
 
 # What the final files need of a step. `start` and `end` are on the host's clock; device time + `offset` is too.
 # A phase is -1 if it is unknown.
@@ -189,6 +190,8 @@ class Steps:
 
 
 def mark_if_cut(step: Step, end: int, store: Store) -> None:
+    if store.is_damaged:
+        step.complete, step.missing = False, DAMAGED_EXPORT
     if end > store.whole_until:
         step.complete, step.cut_short, step.missing = False, True, CUT_SHORT
 

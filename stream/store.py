@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -80,6 +81,14 @@ def lead_of(tasks: Array) -> Array:
     return np.where(flagged(tasks, TaskFlag.LINKED), tasks["launch"] - tasks["start"], 0)
 
 
+@dataclass
+class Dialect:
+    """Words that differ between the vendor's releases. An exported capture's tables keep its own."""
+
+    blocks: str = "Block Num"
+    collective_core: str = "COMMUNICATION"
+
+
 class Store:
     def __init__(self, spool: Spool, not_pipeline_groups: tuple[str, ...] = ()) -> None:
         self.spool, self.not_pipeline_groups = spool, not_pipeline_groups
@@ -91,6 +100,9 @@ class Store:
         self.queue_ops = Table(spool, OP)  # torch's enqueue and dequeue ranges
         self.pauses = Table(spool, OP)  # garbage collections
         self.frames = Table(spool, OP)  # torch's Python stack, which lands at stop and so has no part in steps
+        self.dialect = Dialect()
+        self.has_one_clock = False  # the framework's times and the device's have no date, but come from one file
+        self.is_damaged = False  # an unsorted file lost rows, which may be any step's
         self.memory = Memory(spool)
         self.extras: dict[str, object] = {}  # by format: small findings that only one table needs
         self.whole_until = NEVER  # an unsorted file was cut short, so any row from this time on may be missing
@@ -111,8 +123,12 @@ class Store:
 
     @property
     def is_dated(self) -> bool:
-        """Whether the framework's times count from the Unix epoch, and so can be set against the device's."""
+        """Whether the framework's times count from the Unix epoch."""
         return self.clock is not None and self.clock.dated
+
+    def is_aligned(self, timeline: Timeline) -> bool:
+        """Whether the framework's times can be set against this device's."""
+        return (self.is_dated and timeline.dated) or self.has_one_clock
 
     def device(self, number: int) -> Timeline:
         if number not in self.devices:

@@ -28,8 +28,8 @@ def is_mindspore(engine: Engine) -> bool:
 
 def step_windows(engine: Engine, device: int) -> Windows | None:
     """None where the capture's producer would find no steps."""
-    steps = engine.steps.get(device)
-    if steps is None or not len(steps.table) or (steps.on_device and engine.framework.name):
+    steps, is_stated = engine.steps.get(device), engine.store.devices[device].steps_are_stated
+    if steps is None or not len(steps.table) or (steps.on_device and engine.framework.name and not is_stated):
         return None
     rows = steps.table.between(NO_TIME, NEVER)
     if is_mindspore(engine) or steps.on_device:

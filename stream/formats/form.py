@@ -24,6 +24,8 @@ class Part(Flag):
     OP_MEMORY = auto()
     MEMORY_RECORDS = auto()
     MODULE_MEMORY = auto()
+    SUMMARIES = auto()  # the vendor's finished tables
+    PREPARING = auto()  # how long before its first kernel each step began
     DATASET = auto()  # the dataset pipeline's queues
 
 

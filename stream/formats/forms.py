@@ -23,7 +23,7 @@ _ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", f"(?:{form.files})") for
 _STAMP = re.compile(r"_([0-9]{14,17})(?=\.)")
 _SLICE = re.compile(r"_slice_[0-9]+")
 _BY_FRAMEWORK = Part.HOST | Part.OP_MEMORY | Part.MEMORY_RECORDS
-_BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY
+_BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY | Part.SUMMARIES | Part.PREPARING
 
 
 class Chosen(NamedTuple):
@@ -35,7 +35,8 @@ def form_of(path: str, alone: bool = False) -> Form | None:
     """With `alone`, the file is the whole capture, and so its name need not be a known one."""
     name = path.rpartition("/")[2].lower().removesuffix(".gz")
     by_suffix = (form for form in FORMS if alone and form.suffix and name.endswith(form.suffix))
-    return _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
+    form = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
+    return None if form and form.query and path.lower().endswith(".gz") else form
 
 
 @lru_cache(1024)

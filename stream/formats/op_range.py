@@ -1,6 +1,5 @@
 """op_range: the framework's ops, step marks and thread hand-offs. MindSpore 2.3 to 2.10, and torch_npu."""
 
-import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 from ..clock import Clock, nearest
 from ..columns import NO_TIME, OP, Array, OpKind, pick
 from ..inbox import Inbox, Piece
+from ..op_types import range_meaning
 from ..problems import Damage
 from ..store import Store
 from . import mindspore_names
@@ -44,11 +44,6 @@ LAYOUTS = (
     RangeLayout("torch_npu 6.0.rc3", 1, 3, 58, _PLAIN, _TORCH_RC3),
     RangeLayout("MindSpore 2.3 rc or torch_npu 6.0.rc2", 1, 3, 57, _PLAIN, _EARLY),
 )
-
-_MARK = re.compile(r"ProfilerStep#([0-9]{1,18})(?![0-9])")
-_LAUNCH = re.compile("KernelLaunch|LaunchTask")
-_DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
-_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
 
 
 class OpRangeReader:
@@ -109,20 +104,10 @@ class OpRangeReader:
             name = mindspore_names.display_name(fields, module, event, stage, by_text, is_stage, is_frame)
         else:
             name = fields.get(layout.first_field, "")
-        mark = _MARK.search(name)
-        if mark and event == mindspore_names.MARK_EVENT_IN_2_6_0:
+        kind, step = range_meaning(name)
+        if kind == OpKind.MARK and event == mindspore_names.MARK_EVENT_IN_2_6_0:
             self._store.strings.placeholders = mindspore_names.late_events(is_2_6_0=True)
-        details = {label: text for kind, label in layout.details if (text := fields.get(kind, "").removeprefix(";"))}
-        kind = OpKind.MARK if mark else OpKind.FRAME if is_frame else _kind_of(name)
+        details = {label: text for field, label in layout.details if (text := fields.get(field, "").removeprefix(";"))}
+        kind = OpKind.FRAME if is_frame and kind != OpKind.MARK else kind
         strings = self._store.strings
-        return strings.intern(name), strings.intern_object(details), kind, int(mark[1]) if mark else -1
-
-
-def _kind_of(name: str) -> OpKind:
-    if name == "flow":
-        return OpKind.SEND
-    if _LAUNCH.search(name):
-        return OpKind.LAUNCH
-    if _DATA_WAIT.match(name):
-        return OpKind.DATA_WAIT
-    return OpKind.IDLE if _IDLE.match(name) else OpKind.WORK
+        return strings.intern(name), strings.intern_object(details), kind, step

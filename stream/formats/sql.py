@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..columns import Array
+from ..columns import NEVER, Array, pick
 from ..joins import map_distinct
 from .form import Database, Target
 
@@ -29,8 +29,8 @@ class Tables:
         """The first of these that the table has, or else NULL."""
         return next((f"{table}.{name}" for name in names if name in self.columns(table)), "NULL")
 
-    def integers(self, source: str, missing: int = -1, **expressions: str) -> Iterator[Array]:
-        """Batches of `SELECT expressions FROM source`. There are none if its first table is not there."""
+    def integers(self, source: str, missing: int = -1, /, **expressions: str) -> Iterator[Array]:
+        """Batches of `SELECT expressions FROM source`. There are none if the first table is not there."""
         selected = (f"COALESCE(CAST({expression} AS INTEGER), {missing})" for expression in expressions.values())
         return self.select(source, np.dtype([(name, "<i8") for name in expressions]), *selected)
 
@@ -41,6 +41,10 @@ class Tables:
         while rows := cursor.fetchmany(BATCH_ROWS):
             self._target.add_records(len(rows))
             yield np.array(rows, dtype)
+
+    def timed(self, rows: Array) -> Array:
+        """Those whose `start` and `end` are times. A task that never ended has none."""
+        return pick(rows, (rows["start"] > 0) & (rows["start"] <= rows["end"]) & (rows["end"] < NEVER // 2))
 
     def enumeration(self, table: str) -> dict[int, str]:
         rows = self._connection.execute(f"SELECT id, name FROM {table}") if table in self.names else ()

@@ -1,3 +1,64 @@
-from ..form import Form
+"""What the vendors' analysers export, richest first."""
 
-FORMS: tuple[Form, ...] = ()
+from ..form import MEMORY, TIMELINE, Form, Part
+from .database import read_database
+from .iteration_table import read_iterations
+from .kernel_table import read_kernels, read_preparing
+from .summaries import read_summaries
+from .timeline import TimelineReader
+
+_ON_DEVICE = Part.DEVICE | Part.KERNELS | Part.ITERATIONS
+_SUFFIX = r"(?:_slice)?(?:_[0-9]+)*(?:_slice(?:_[0-9]+)+)?"  # the device, model and iteration; the slice; the time
+_RANK = r"(?:_(?P<rank>[0-9]{1,9}))?"
+_TABLES = "api_statistic|operator_details|l2_cache|data_preprocess|nic|roce|pcie|hccs"
+_SUMMARIES = rf"communication(?:_matrix)?\.json|(?:{_TABLES})\.csv"
+
+FORMS = (
+    Form("summaries", _SUMMARIES, "communication.json", Part.SUMMARIES, read_summaries),
+    Form("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Part.PREPARING, read_preparing),
+    Form(
+        "profiler_db",
+        rf"ascend_(?:pytorch|mindspore)_profiler{_RANK}\.db",
+        "ascend_pytorch_profiler.db",
+        Part.HOST | Part.DEVICE | Part.KERNELS | MEMORY,
+        query=read_database,
+        makes_capture=True,
+        suffix=".db",
+    ),
+    Form(
+        "trace_view",
+        r"trace_view\.json",
+        "trace_view.json",
+        TIMELINE,
+        reader=TimelineReader,
+        makes_capture=True,
+        suffix=".json",
+    ),
+    Form(
+        "msprof_db",
+        rf"msprof{_SUFFIX}\.db",
+        "msprof_*.db",
+        Part.DEVICE | Part.KERNELS | MEMORY,
+        query=read_database,
+        makes_capture=True,
+    ),
+    Form(
+        "msprof_json",
+        rf"msprof{_SUFFIX}\.json",
+        "msprof_*.json",
+        Part.DEVICE | Part.ITERATIONS,
+        reader=TimelineReader,
+        makes_capture=True,
+    ),
+    Form(
+        "kernel_details",
+        r"kernel_details\.csv",
+        "kernel_details.csv",
+        _ON_DEVICE,
+        read_kernels,
+        makes_capture=True,
+        suffix=".csv",
+    ),
+    Form("op_summary", rf"op_summary{_SUFFIX}\.csv", "op_summary_*.csv", _ON_DEVICE, read_kernels, makes_capture=True),
+    Form("step_trace", rf"step_trace{_SUFFIX}\.csv", "step_trace_*.csv", Part.ITERATIONS, read_iterations),
+)

@@ -1,0 +1,183 @@
+"""Splits a Chrome trace into its events while it is being written.
+
+A piece is cut at the last place that looks like the gap between two events, and msgspec decodes all that is before
+it. If that succeeds, the cut was right. If not, as at the array's end or at damage, the piece goes event by event.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from ...problems import Damage
+
+MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
+MAX_HEADER_BYTES = 16 << 20
+MAX_DAMAGED_PLACES = 1000
+PIECE_BYTES = 512 << 10
+CUTS_TRIED = 3
+_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+(?:\[|\{.*?"traceEvents"\s*+:\s*+\[)', re.DOTALL)
+_MAY_START = re.compile(rb"(?:\xef(?:\xbb\xbf?)?)?\s*+(?:\{|\Z)")
+_GAP = re.compile(rb'\}\s*+,\s*+\{\s*+"')
+_BETWEEN = re.compile(r"[\s,]*+")
+_GAP_SEARCH_BYTES = 1 << 10
+_FAULTS = ValueError, RecursionError
+# It passes over the NaN and the stray control characters that some writers leave in arguments.
+_LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+
+E = TypeVar("E")
+
+
+class EventSplitter(Generic[E]):
+    def __init__(self, event: type[E]) -> None:
+        self.is_closed = False
+        self.around = b""  # the other keys of a trace that is an object
+        self.problems: list[tuple[int, str, Damage]] = []
+        self._decode: Any = msgspec.json.Decoder(list[event], strict=False).decode  # type: ignore[valid-type]
+        self._carry = b""
+        self._offset = 0  # of the carry
+        self._is_open = self._is_abandoned = self._is_searching = False
+        self._awaited = 0  # how long the carry must be before it is looked at again
+
+    @property
+    def is_whole(self) -> bool:
+        closes = not self.around.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") or self.around.rstrip().endswith(b"}")
+        return self._is_abandoned or (self.is_closed and closes)
+
+    def read(self, data: bytes | None) -> Iterator[list[E]]:
+        """None means that the file has ended."""
+        for start in range(0, len(data), PIECE_BYTES) if data else ():
+            assert data
+            yield self._read(data[start : start + PIECE_BYTES], final=False)
+        if data is None:
+            yield self._read(b"", final=True)
+            if not (self.is_closed or self._is_abandoned):
+                where = (
+                    "inside an event" if self._carry.strip(b", \t\r\n") and self._is_open else "before its events do"
+                )
+                self._report(len(self._carry), f"the file ends {where}", Damage.TORN_TAIL)
+
+    def _read(self, data: bytes, final: bool) -> list[E]:
+        if self.is_closed:
+            self.around += data[: max(0, 2 * MAX_HEADER_BYTES - len(self.around))]
+        if self.is_closed or self._is_abandoned:
+            return []
+        self._carry += data
+        # Looking at a long event again for each few bytes would take quadratic time.
+        if len(self._carry) < self._awaited and not final and b"]" not in data[-64:]:
+            return []
+        if not (self._is_open or self._open()):
+            return []
+        events = [] if self._is_searching else self._quickly()
+        if final or not events or b"]" in self._carry:
+            events += self._one_by_one(final)
+        self._awaited = min(len(self._carry) * 5 // 4, MAX_EVENT_BYTES) * (len(self._carry) > PIECE_BYTES)
+        return events
+
+    def _open(self) -> bool:
+        if start := _START.match(self._carry):
+            self._is_open, self.around = True, start[0]
+            self._drop(start.end())
+        elif not _MAY_START.match(self._carry) or len(self._carry) > MAX_HEADER_BYTES:
+            is_wide = b"\0" in self._carry[:4] and self._carry[:4].strip(b"\0")
+            cause = (
+                "it is not UTF-8: save it as UTF-8"
+                if is_wide
+                else "it is neither an array of events nor an object with traceEvents"
+            )
+            self._abandon(0, cause, Damage.UNKNOWN_LAYOUT)
+        return self._is_open
+
+    def _quickly(self) -> list[E]:
+        data, searched = self._carry, _GAP_SEARCH_BYTES
+        while not (gaps := list(_GAP.finditer(data, max(0, len(data) - searched)))) and searched < len(data):
+            searched *= 8
+        for gap in gaps[: -CUTS_TRIED - 1 : -1]:
+            try:
+                events: list[E] = self._decode(
+                    b"".join((b"[", memoryview(data)[data.index(b"{") : gap.start() + 1], b"]"))
+                )
+            except _FAULTS:
+                continue
+            if not data[: data.index(b"{")].strip(b", \t\r\n"):
+                self._drop(gap.start() + 1)
+                return events
+        return []
+
+    def _one_by_one(self, final: bool) -> list[E]:
+        # Latin-1 keeps each byte's place.
+        data, text, position = self._carry, self._carry.decode("latin-1"), 0
+        events: list[E] = []
+        while not self._is_abandoned:
+            if self._is_searching:
+                if not (gap := _GAP.search(data, position)):
+                    position = max(position, len(data) - _GAP_SEARCH_BYTES)
+                    self.is_closed = final and data.rstrip().endswith((b"]", b"]}"))
+                    break
+                position, self._is_searching = gap.start() + 1, False
+            between = _BETWEEN.match(text, position)
+            position = between.end() if between else position
+            if position == len(data):
+                break
+            if text[position] == "]":
+                self.is_closed, self.around, position = True, self.around + data[position:], len(data)
+                break
+            try:
+                end = _LENIENT.raw_decode(text, position)[1]
+            except _FAULTS as error:
+                if _may_be_unfinished(error, text) and len(data) - position <= MAX_EVENT_BYTES:
+                    break
+                self._skip(position, error, too_large=_may_be_unfinished(error, text))
+                position, self._is_searching = position + 1, True
+                continue
+            try:
+                events += self._event(data[position:end])
+            except _FAULTS as error:
+                self._skip(position, error)
+            position = end
+        self._drop(position)
+        return events
+
+    def _event(self, data: bytes) -> list[E]:
+        try:
+            events: list[E] = self._decode(b"[%b]" % data)
+        except _FAULTS:
+            fields = _LENIENT.decode(data.decode(errors="replace"))
+            known = (
+                {key: value for key, value in fields.items() if value is not None}
+                if isinstance(fields, dict)
+                else fields
+            )
+            events = self._decode(json.dumps([known], ensure_ascii=False).encode(errors="replace"))
+        return events
+
+    def _skip(self, position: int, error: Exception, too_large: bool = False) -> None:
+        if len(self.problems) >= MAX_DAMAGED_PLACES:
+            cause = f"more than {MAX_DAMAGED_PLACES} events are damaged, and the rest was not read"
+            self._abandon(position, cause, Damage.UNKNOWN_LAYOUT)
+        elif too_large:
+            self._report(position, f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB", Damage.TOO_LARGE)
+        elif isinstance(error, RecursionError):
+            self._report(position, "an event is nested too deeply", Damage.TOO_LARGE)
+        else:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error).replace("$[0]", "")
+            self._report(position, f"this is not a trace event: {cause}", Damage.BAD_TEXT)
+
+    def _abandon(self, position: int, cause: str, damage: Damage) -> None:
+        self._report(position, cause, damage)
+        self._is_abandoned = True
+
+    def _report(self, position: int, cause: str, damage: Damage) -> None:
+        self.problems.append((self._offset + position, cause, damage))
+
+    def _drop(self, count: int) -> None:
+        self._carry, self._offset = self._carry[count:], self._offset + count
+
+
+def _may_be_unfinished(error: Exception, text: str) -> bool:
+    """A string runs to the end, or the fault is in the last few characters, as in half a number or word."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or error.pos >= len(text) - len("-Infinity")
+    )

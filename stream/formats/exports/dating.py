@@ -1,0 +1,24 @@
+"""Exports up to 2023 count from the host's boot, and not from the Unix epoch."""
+
+import re
+
+from ..form import Target
+
+EARLIEST_NS = 10**18  # 2001: no host has been up for that long
+_DEVICE = re.compile(r"(?:^|/)device_([0-9]{1,4})/")
+
+
+def device_in(path: str) -> int | None:
+    return int(found[1]) if (found := _DEVICE.search(path)) else None
+
+
+def shift(target: Target, path: str, time: int) -> int | None:
+    """What to add to the times of a file that has this one. None if nothing gives them a date."""
+    if time >= EARLIEST_NS:
+        return 0
+    if (prof := target.prof) is None:
+        return None
+    own = prof.device_controls.get(-1 if (device := device_in(path)) is None else device)
+    controls = filter(None, (own, prof.host_control, *prof.device_controls.values()))
+    clock = next(filter(None, (control.monotonic_clock() for control in controls)), None)
+    return clock.anchor_ns - clock.anchor_ticks if clock else None

@@ -1,0 +1,333 @@
+"""A trace's events as columns. What a process is may be said only after its events, so that is settled later."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
+from itertools import compress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Raw, field
+
+from ...columns import NEVER, NO_TIME, UNSET, Array, columns
+from ...strings import Strings
+from ..op_range import FLOPS, MODULES, SCALARS, SHAPES, STACK, TYPES
+from ..text import fixed_point, scaled
+
+MAX_LANES = 1 << 20
+CACHED_MEANINGS = 50_000
+CACHED_DETAILS_BYTES = 16 << 20
+_NOTHING = Raw(b"null")
+_Key = str | int | None
+
+
+class _Args(msgspec.Struct, gc=False, frozen=True):
+    # In the order in which the commonest events have them: msgspec looks for each key from the last one on.
+    model: Any = field(default=UNSET, name="Model Id")
+    task_type: _Key = field(default=None, name="Task Type")
+    task: Any = field(default=0, name="Task Id")
+    context: Any = field(default=UNSET, name="Subtask Id")
+    item: _Key = field(default=None, name="item_id")
+    connection: Any = field(default=-1, name="connection_id")
+    sequence: Any = field(default=-1, name="Sequence number")
+    forward_thread: Any = field(default=0, name="Fwd thread id")
+    shapes: Raw = field(default=_NOTHING, name=SHAPES)
+    types: Raw = field(default=_NOTHING, name=TYPES)
+    stack: Raw = field(default=_NOTHING, name=STACK)
+    modules: Raw = field(default=_NOTHING, name=MODULES)
+    scalars: Raw = field(default=_NOTHING, name=SCALARS)
+    flops: Raw = field(default=_NOTHING, name=FLOPS)
+    queue_id: Any = field(default=-1, name="correlation_id")
+    correlation: Any = -1
+    data_type: _Key = None
+    algorithm: _Key = field(default=None, name="alg_type")
+    count: _Key = None
+    collective_model: Any = field(default=UNSET, name="model id")
+    notify: Any = field(default=0, name="notify_id")
+    transfer_stream: Any = field(default=UNSET, name="stream id")
+    transfer_task: Any = field(default=UNSET, name="task id")
+    transfer_context: Any = field(default=UNSET, name="context id")
+    source: Any = field(default=UNSET, name="src rank")
+    target: Any = field(default=UNSET, name="dst rank")
+    transport: _Key = field(default=None, name="transport type")
+    size: Any = field(default=0, name="size(Byte)")
+    transfer_type: _Key = field(default=None, name="data type")
+    link: _Key = field(default=None, name="link type")
+    nccl_name: _Key = field(default=None, name="Collective name")
+    nccl_count: Any = field(default=0, name="In msg nelems")
+    nccl_type: _Key = field(default=None, name="dtype")
+    nccl_group: _Key = field(default=None, name="Process Group Name")
+    name: Any = ""
+    labels: Any = ""
+
+
+class Event(msgspec.Struct, gc=False):
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: str | float = "none"
+    dur: float = 0
+    ph: str = ""
+    cat: str = ""
+    id: _Key = None
+    args: _Args = _Args()
+
+
+class Sort(IntEnum):
+    """What an event's own content says that it is."""
+
+    PLAIN = 0
+    CALL = 1
+    TASK = 2
+    OP = 3
+    QUEUE = 4
+    GPU_CALL = 5
+    GPU_TASK = 6
+    COLLECTIVE = 7
+    TRANSFER = 8
+    ARROW_START = 9
+    ARROW_END = 10
+
+
+class Lane(NamedTuple):
+    file: str
+    pid: int | str
+    tid: int | str
+    cat: str
+    sort: Sort
+
+
+# `link` joins a launch to its task, or an arrow's ends. `number` is a task's id or an op's sequence number.
+# `thread` is the forward thread of an op. `detail` is a task's type, or else a JSON object.
+EVENT = columns(i8="start end link number", u4="lane name detail model context thread")
+DETAILED_TRANSFER = columns(u8="bytes notify", u4="stream task context source target link transport data_type")
+
+LAUNCH_ARROWS = "HostToDevice", "async_acl_npu", "async_npu"  # best first
+HANDOFF_ARROWS = "async_mindspore"
+_BY_CATEGORY = {
+    **dict.fromkeys(("cpu_op", "operator", "user_annotation"), Sort.OP),
+    **dict.fromkeys(("enqueue", "dequeue"), Sort.QUEUE),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Sort.GPU_CALL),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), Sort.GPU_TASK),
+}
+_MEANING = attrgetter("pid", "tid", "cat", "name", "args.task_type", "args.item", "args.transport", "args.count")
+_OP_DETAILS = SHAPES, TYPES, STACK, MODULES, SCALARS, FLOPS
+_NUMBER = re.compile(r"-?[0-9]{1,40}")
+
+
+def number_in(value: object, missing: int = 0) -> int:
+    """Old traces spell a thread as `stream 7`."""
+    if isinstance(value, int):
+        return value
+    return int(found[0]) if isinstance(value, str) and (found := _NUMBER.search(value)) else missing
+
+
+def integers(events: Sequence[Any], name: str, missing: int) -> Array:
+    values = list(map(attrgetter(name), events))
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except (ValueError, TypeError, OverflowError):
+        return np.array([(number_in(value, missing) + 2**63) % 2**64 - 2**63 for value in values], np.int64)
+
+
+def _starts(events: Sequence[Event]) -> Array:
+    """NO_TIME where there is none."""
+    times: list[Any] = list(map(attrgetter("ts"), events))
+    kinds = set(map(type, times))
+    if kinds == {str} and (exact := fixed_point(times, 1000)) is not None:
+        return exact
+    if kinds != {float}:
+        return np.array([_start(time) for time in times], np.int64)
+    return _nanoseconds(np.array(times))
+
+
+def _start(time: str | float) -> int:
+    try:
+        return scaled(time.strip(), 1000) if isinstance(time, str) else int(_nanoseconds(np.array([time]))[0])
+    except ValueError:
+        return NO_TIME
+
+
+def _nanoseconds(microseconds: Array) -> Array:
+    sound = np.abs(microseconds) < NEVER // 2000
+    part, whole = np.modf(np.where(sound, microseconds, 0))
+    return np.where(sound, whole.astype(np.int64) * 1000 + np.rint(part * 1000).astype(np.int64), NO_TIME)
+
+
+class _Cache(dict[Any, Any]):
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        value = self[key] = self._make(key)
+        return value
+
+
+class Columns:
+    """Turns batches of events into rows. What repeats from event to event is interpreted once."""
+
+    def __init__(self, strings: Strings) -> None:
+        self.lanes: list[Lane] = []
+        self.labels: dict[tuple[str, str, int | str, int | str], str] = {}  # by file, kind, pid and tid
+        self.has_linked_calls = False
+        self._strings = strings
+        self._lane_numbers: dict[Lane, int] = {}
+        self._file = ""
+        self._meanings = _Cache(self._mean)
+        self._table = np.zeros((0, 4), np.uint32)
+        self._new_meanings: list[tuple[int, int, int, int]] = []
+        self._op_details = _Cache(self._describe_op)
+        self._cached_bytes = 0
+
+    def of(self, file: str, events: list[Event]) -> tuple[Array, Array]:
+        """The slices and arrows, and more about each transfer among them."""
+        if file != self._file or len(self._meanings) > CACHED_MEANINGS:
+            self._file, self._meanings, self._table = file, _Cache(self._mean), self._table[:0]
+        if self._cached_bytes > CACHED_DETAILS_BYTES:
+            self._op_details, self._cached_bytes = _Cache(self._describe_op), 0
+        slices = [event for event in events if event.ph == "X"]
+        rows, transfers = self._slices(slices)
+        if len(slices) == len(events):
+            return rows, transfers
+        wanted = {HANDOFF_ARROWS, *(() if self.has_linked_calls else LAUNCH_ARROWS)}
+        others = [event for event in events if event.ph == "M" or event.cat in wanted]
+        for event in others:
+            if event.ph == "M" and len(self.labels) < MAX_LANES and not event.name.endswith("sort_index"):
+                thread = event.tid if event.name == "thread_name" else 0
+                self.labels[file, event.name, event.pid, thread] = str(event.args.name or event.args.labels)[:200]
+        arrows = self._arrows([event for event in others if event.ph in ("s", "f")])
+        return np.concatenate((rows, arrows), dtype=EVENT) if len(arrows) else rows, transfers
+
+    def _slices(self, events: list[Event]) -> tuple[Array, Array]:
+        rows = np.zeros(len(events), EVENT)
+        meanings = np.fromiter(map(self._meanings.__getitem__, map(_MEANING, events)), np.intp, len(events))
+        if self._new_meanings:
+            self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
+            self._new_meanings.clear()
+        rows["lane"], rows["name"], rows["detail"], sorts = self._table[meanings].T
+        rows["start"] = _starts(events)
+        durations = _nanoseconds(np.fromiter(map(attrgetter("dur"), events), float, len(events)))
+        rows["end"] = np.where(durations == NO_TIME, NO_TIME, rows["start"] + durations.clip(min=0))
+        rows["link"], rows["number"], rows["model"] = -1, -1, UNSET
+        transfers = np.zeros(0, DETAILED_TRANSFER)
+        for sort in (np.flatnonzero(np.bincount(sorts)[1:]) + 1).tolist():
+            own = sorts == sort
+            args = list(map(attrgetter("args"), compress(events, own.tolist())))
+            if sort == Sort.TRANSFER:
+                transfers = self._transfers(args)
+            for column, values in self._details(Sort(sort), args).items():
+                rows[column][own] = values
+        self.has_linked_calls |= bool((rows["link"][sorts == Sort.CALL] >= 0).any())
+        return rows, transfers
+
+    def _details(self, sort: Sort, args: list[_Args]) -> dict[str, Array | list[int]]:
+        def described(*names: str) -> list[int]:
+            keys = list(map(attrgetter(*names), args))
+            known = {key: self._strings.intern_object(dict(zip(names, key, strict=True))) for key in set(keys)}
+            return list(map(known.__getitem__, keys))
+
+        match sort:
+            case Sort.CALL:
+                return {"link": integers(args, "connection", -1)}
+            case Sort.TASK:
+                return {
+                    "link": integers(args, "connection", -1),
+                    "number": integers(args, "task", 0),
+                    "model": integers(args, "model", UNSET),
+                    "context": integers(args, "context", UNSET),
+                }
+            case Sort.COLLECTIVE:
+                return {
+                    "link": integers(args, "connection", -1),
+                    "model": integers(args, "collective_model", UNSET),
+                    "detail": described("data_type", "algorithm", "count"),
+                }
+            case Sort.OP:
+                parts = map(attrgetter("shapes", "types", "stack", "modules", "scalars", "flops"), args)
+                return {
+                    "number": integers(args, "sequence", -1),
+                    "thread": integers(args, "forward_thread", 0),
+                    "detail": list(map(self._op_details.__getitem__, map(b",".join, parts))),
+                }
+            case Sort.QUEUE:
+                return {"link": integers(args, "queue_id", -1)}
+            case Sort.GPU_CALL:
+                return {"link": integers(args, "correlation", -1)}
+            case Sort.GPU_TASK:
+                found: dict[str, Array | list[int]] = {"link": integers(args, "correlation", -1)}
+                if any(map(attrgetter("nccl_name"), args)):
+                    details = described("nccl_name", "nccl_type", "nccl_group")
+                    found["detail"] = [detail * bool(own.nccl_name) for detail, own in zip(details, args, strict=True)]
+                    found["number"] = integers(args, "nccl_count", 0)
+                return found
+        return {}
+
+    def _transfers(self, args: list[_Args]) -> Array:
+        rows = np.zeros(len(args), DETAILED_TRANSFER)
+        rows["bytes"], rows["notify"] = integers(args, "size", 0), integers(args, "notify", 0)
+        for column in ("stream", "task", "context"):
+            rows[column] = integers(args, f"transfer_{column}", UNSET)
+        rows["source"], rows["target"] = integers(args, "source", UNSET), integers(args, "target", UNSET)
+        interned = _Cache(lambda text: self._strings.intern(str(text or "")))
+        for column, name in (("link", "link"), ("transport", "transport"), ("data_type", "transfer_type")):
+            rows[column] = list(map(interned.__getitem__, map(attrgetter(name), args)))
+        return rows
+
+    def _arrows(self, events: list[Event]) -> Array:
+        rows = np.zeros(len(events), EVENT)
+        lanes = _Cache(
+            lambda key: self._lane(key[0], key[1], key[2], Sort.ARROW_START if key[3] == "s" else Sort.ARROW_END)
+        )
+        rows["lane"] = list(map(lanes.__getitem__, map(attrgetter("pid", "tid", "cat", "ph"), events)))
+        rows["start"] = rows["end"] = _starts(events)
+        rows["link"] = _identities(list(map(attrgetter("id"), events)))
+        return rows
+
+    def _mean(self, key: tuple[Any, ...]) -> int:
+        pid, tid, cat, name, task_type, item, transport, count = key
+        sort, detail = _BY_CATEGORY.get(cat.lower(), Sort.PLAIN), 0
+        if task_type is not None:
+            sort, detail = Sort.TASK, self._strings.intern(str(task_type))
+        elif item is not None:
+            sort, detail = Sort.CALL, self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {})
+        elif transport is not None:
+            sort = Sort.TRANSFER
+        elif sort == Sort.PLAIN and (count is not None or name.startswith("hcom_")):
+            sort = Sort.COLLECTIVE
+        self._new_meanings.append((self._lane(pid, tid, cat, sort), self._strings.intern(name), detail, sort))
+        return len(self._meanings)
+
+    def _lane(self, pid: int | str, tid: int | str, cat: str, sort: Sort) -> int:
+        lane = Lane(self._file, pid, tid, cat, sort)
+        if lane not in self._lane_numbers:
+            if len(self.lanes) == MAX_LANES:
+                raise OverflowError(f"it has more than {MAX_LANES} threads")
+            self._lane_numbers[lane] = len(self.lanes)
+            self.lanes.append(lane)
+        return self._lane_numbers[lane]
+
+    def _describe_op(self, joined: bytes) -> int:
+        self._cached_bytes += len(joined) + 100
+        try:
+            values = msgspec.json.decode(f"[{joined.decode(errors='replace')}]")
+        except (ValueError, RecursionError):
+            return 0
+        fields = {key: as_recorded(value) for key, value in zip(_OP_DETAILS, values, strict=True) if value}
+        return self._strings.intern_object(fields)
+
+
+def as_recorded(value: object) -> str:
+    """A list as op_range has it: items joined by `;`, and dimensions by `,`."""
+    if not isinstance(value, list):
+        return str(value).replace(";\r\n", ";")
+    return ";".join(",".join(map(str, item)) if isinstance(item, list) else str(item) for item in value)
+
+
+def _identities(values: Iterable[Any]) -> Array:
+    """An arrow's id may be text, or have over 64 bits."""
+    try:
+        return np.array(list(map(hash, map(int, values))), np.int64) & (NEVER - 1)
+    except (ValueError, TypeError):
+        return np.array([hash(number_in(each) if str(each).isdecimal() else each) % NEVER for each in values])

@@ -1,0 +1,115 @@
+"""The framework's tables in a profiler database: ops, the task queue, Python frames, collections and steps."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ...columns import OP, UNSET, Array, OpKind, convert, pick
+from ...joins import map_distinct
+from ...sorter import Sorter
+from ...table import Table
+from ..form import Target
+from ..op_range import SHAPES, STACK, TYPES
+from ..sql import Tables
+from .events import as_recorded
+from .rows import classify_ops
+
+_OPS, _QUEUE, _FRAMES = 50001, 50002, 50003
+_TIMES = {"start": "startNs", "end": "endNs"}
+
+
+def read_framework(target: Target, tables: Tables) -> Iterator[None]:
+    staging, store = target.staging, target.store
+    frames, pauses, has_marks = Sorter(store.spool, OP), Sorter(store.spool, OP), False
+    if "PYTORCH_API" in tables.names:
+        staging.framework = "torch_npu"
+    for ops in _ops(target, tables):
+        has_marks |= bool((ops["kind"] == OpKind.MARK).any())
+        staging.ops.add(ops)
+        yield
+    source = "PYTORCH_API a LEFT JOIN CONNECTION_IDS c ON c.id = a.connectionId"
+    queue = tables.integers(
+        f"{source} WHERE type = {_QUEUE}", **_TIMES, thread="globalTid", name="name", flow="c.connectionId"
+    )
+    for rows in queue if "CONNECTION_IDS" in tables.names else ():
+        ops = _ranges(tables, rows, OpKind.ENQUEUE)
+        ops["flow"] = tables.timed(rows)["flow"]
+        ops["kind"] += map_distinct(lambda name: store.strings[name].startswith("Dequeue"), np.uint8, ops["name"])
+        staging.queue_ops.add(ops)
+        yield
+    for rows in tables.integers(f"PYTORCH_API WHERE type = {_FRAMES}", **_TIMES, thread="globalTid", name="name"):
+        frames.add(_ranges(tables, rows, OpKind.FRAME))
+        yield
+    for rows in tables.integers("GC_RECORD", **_TIMES, thread="globalTid", name="-1"):
+        ops = _ranges(tables, rows, OpKind.GC)
+        ops["name"] = store.strings.intern("GC")
+        pauses.add(ops)
+    for rows in () if has_marks else tables.integers("STEP_TIME", **_TIMES, thread="0", name="-1", step="id"):
+        marks = _ranges(tables, rows, OpKind.MARK)
+        marks["number"] = tables.timed(rows)["step"]
+        marks["name"] = [store.strings.intern(f"ProfilerStep#{step}") for step in marks["number"].tolist()]
+        staging.ops.add(marks)
+    for sorter, table in ((frames, store.frames), (pauses, store.pauses)):
+        for ops in sorter.batches():
+            table.append(ops)
+            yield
+
+
+def _ranges(tables: Tables, rows: Array, kind: OpKind) -> Array:
+    rows = tables.timed(rows)
+    ops = convert(rows, OP)
+    ops["thread"], ops["name"] = rows["thread"] & UNSET, tables.interned(rows["name"])
+    ops["kind"], ops["flow"], ops["number"] = kind, -1, -1
+    return ops
+
+
+def _ops(target: Target, tables: Tables) -> Iterator[Array]:
+    strings = target.store.strings
+
+    @lru_cache(4096)
+    def describe(shapes: int, types: int, *stack: int) -> int:
+        texts = tables.text(shapes), tables.text(types), ";".join(map(tables.text, stack))
+        return strings.intern_object(
+            {key: as_recorded(text) for key, text in zip((SHAPES, TYPES, STACK), texts, strict=True) if text}
+        )
+
+    stacks = _Stacks(target, tables)
+    has_type = "type" in tables.columns("PYTORCH_API")
+    for rows in tables.integers(
+        f"PYTORCH_API WHERE type = {_OPS}" if has_type else "PYTORCH_API",
+        **_TIMES,
+        thread="globalTid",
+        name="name",
+        sequence="sequenceNumber",
+        forward="fwdThreadId",
+        shapes="inputShapes",
+        types="inputDtypes",
+        stack="callchainId",
+    ):
+        ops, rows = _ranges(tables, rows, OpKind.WORK), tables.timed(rows)
+        ops["number"], ops["forward_thread"] = rows["sequence"], rows["forward"].clip(min=0)
+        chains = stacks.of(rows["stack"])
+        keys = zip(rows["shapes"].tolist(), rows["types"].tolist(), rows["stack"].tolist(), strict=True)
+        ops["detail"] = [describe(shapes, types, *chains.get(stack, ())) for shapes, types, stack in keys]
+        classify_ops(ops, strings)
+        yield ops
+
+
+class _Stacks:
+    """PYTORCH_CALLCHAINS has a row for each frame of each op, and no index."""
+
+    def __init__(self, target: Target, tables: Tables) -> None:
+        self._table: Table | None = None
+        for rows in tables.integers("PYTORCH_CALLCHAINS", start="id", end="id", frame="stack", depth="stackDepth"):
+            self._table = self._table or Table(target.store.spool, rows.dtype)
+            self._table.append(rows)
+
+    def of(self, identities: Array) -> dict[int, list[int]]:
+        if self._table is None:
+            return {}
+        rows = self._table.containing(pick(identities, identities >= 0))
+        rows = rows.take(np.lexsort((rows["depth"], rows["start"])))
+        identity, first = np.unique(rows["start"], return_index=True)
+        frames, edges = rows["frame"].tolist(), [*first.tolist(), len(rows)]
+        return {each: frames[edges[place] : edges[place + 1]] for place, each in enumerate(identity.tolist())}

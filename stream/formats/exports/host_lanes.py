@@ -1,0 +1,70 @@
+"""The framework's threads in a trace: its ops and step marks, hand-offs, Python frames and CPU kernels."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ...columns import OP, SPAN, Array, OpKind, convert
+from ...sorter import Sorter
+from ...staging import ARROW
+from ..form import Part
+from .events import HANDOFF_ARROWS, Lane, Sort
+from .lanes import Handler, Lanes, thread_of
+from .rows import classify_ops
+
+
+class HostLanes:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes, self._staging, self._store = lanes, lanes.staging, lanes.target.store
+        self._frames, self._pauses = (Sorter(self._store.spool, OP) for _ in range(2))
+        processes = {lanes.process(lane) for lane in lanes.all}
+        if processes & {"MindSpore", "CPU OP"}:
+            self._staging.framework = "mindspore"
+        elif any(lane.sort == Sort.OP for lane in lanes.all):
+            is_npu = "Ascend Hardware" in processes or ("Python" in processes and not lanes.has_gpu)
+            self._staging.framework = "torch_npu" if is_npu else "pytorch"
+
+    def handler(self, lane: Lane) -> Handler | None:
+        if not self._lanes.gives(Part.HOST):
+            return None
+        process, staging = self._lanes.process(lane), self._staging
+        if lane.cat == HANDOFF_ARROWS:
+            return partial(self._send if lane.sort == Sort.ARROW_START else self._receive, lane)
+        if lane.sort in (Sort.ARROW_START, Sort.ARROW_END):
+            return None
+        if lane.cat == "python_function":
+            return partial(self._ranges, lane, staging.ops if process == "MindSpore" else self._frames, OpKind.FRAME)
+        if lane.sort == Sort.QUEUE:
+            return partial(self._ranges, lane, staging.queue_ops, OpKind[lane.cat.upper()])
+        if lane.cat.lower() == "gc" or process == "Python GC":
+            return partial(self._ranges, lane, self._pauses, OpKind.GC)
+        if lane.sort == Sort.OP or process == "MindSpore":
+            return partial(self._ranges, lane, staging.ops, None)
+        return partial(self._cpu_kernels, lane) if process == "CPU OP" and not len(self._store.cpu_kernels) else None
+
+    def finish(self) -> Iterator[None]:
+        for sorter, table in ((self._frames, self._store.frames), (self._pauses, self._store.pauses)):
+            for rows in sorter.batches():
+                table.append(rows)
+                yield
+        self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Part.HOST)
+
+    def _ranges(self, lane: Lane, sorter: Sorter, kind: OpKind | None, rows: Array) -> None:
+        ops = convert(rows, OP)
+        ops["thread"], ops["forward_thread"], ops["flow"] = thread_of(lane), rows["thread"], rows["link"]
+        if kind is None:
+            classify_ops(ops, self._lanes.strings)
+        else:
+            ops["kind"] = kind
+        sorter.add(ops)
+
+    def _send(self, lane: Lane, rows: Array) -> None:
+        rows["name"], rows["number"] = self._lanes.strings.intern("flow"), -1
+        self._ranges(lane, self._staging.ops, OpKind.SEND, rows)
+
+    def _receive(self, lane: Lane, rows: Array) -> None:
+        rows["thread"] = thread_of(lane)
+        self._staging.handoffs.add(convert(rows, ARROW))
+
+    def _cpu_kernels(self, lane: Lane, rows: Array) -> None:
+        rows["thread"] = thread_of(lane)
+        self._staging.cpu_kernels.add(convert(rows, SPAN))

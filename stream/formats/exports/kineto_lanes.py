@@ -1,0 +1,132 @@
+"""CUDA's threads in a Kineto trace: launch calls, kernels and copies. NCCL's kernels are the collectives."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+import numpy as np
+
+from ...columns import SPAN, Array, TaskFlag, column_at, convert, pick
+from ...joins import Keyed, innermost, map_distinct
+from ...op_types import is_pipeline
+from ...sorter import Sorter
+from ...staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
+from ...table import Table
+from ..form import Part
+from .events import EVENT, Lane, Sort, number_in
+from .lanes import Handler, Lanes, thread_of
+
+MAX_DEVICE = 9999
+_NCCL = re.compile(r"(?:void )?(?:nccl|rccl)(?:Dev)?Kernel_?(?P<type>[A-Za-z]*)")
+_FUNCTION = re.compile(r"(?:void )?(?:(?:\w+|\(anonymous namespace\))::)*+(\w+)")
+_ELEMENT_BYTES = {
+    **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2"), 1),
+    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
+    **dict.fromkeys(("Float", "Int"), 4),
+    **dict.fromkeys(("Double", "Long"), 8),
+}
+# As HCCL spells them, so that one dashboard serves both.
+_COLLECTIVES = {
+    "allreduce": "allReduce",
+    "allgather": "allGather",
+    "reducescatter": "reduceScatter",
+    "alltoall": "alltoall",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "sendrecv": "SendRecv",
+    "send": "send",
+    "recv": "receive",
+    "coalesced": "batchSendRecv",
+}
+
+
+@lru_cache(4096)
+def _kernel_type(name: str) -> str:
+    function = _FUNCTION.match(name)
+    return "".join(word[:1].upper() + word[1:] for word in function[1].split("_"))[:48] if function else ""
+
+
+def _collective_type(text: str) -> str | None:
+    word = re.sub("[^a-z]", "", text.lower().removeprefix("nccl:"))
+    return next((kind for start, kind in _COLLECTIVES.items() if word.startswith(start)), None)
+
+
+class KinetoLanes:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes, self._strings, self._store = lanes, lanes.strings, lanes.target.store
+        self._nccl = Sorter(self._store.spool, EVENT)  # `model` is the device, and `thread` the stream
+        self._requests = Table(self._store.spool, SPAN)  # the `nccl:` ranges, which say what a kernel is for
+
+    def handler(self, lane: Lane) -> Handler | None:
+        if not self._lanes.gives(Part.DEVICE):
+            return None
+        if lane.sort == Sort.GPU_CALL:
+            return partial(self._calls, lane)
+        return partial(self._tasks, lane) if lane.sort == Sort.GPU_TASK else None
+
+    def finish(self) -> Iterator[None]:
+        if not len(self._nccl):
+            return
+        staging, asked = self._lanes.staging, Table(self._store.spool, STAGED_CALL, "link")
+        for ops in staging.ops.batches():
+            is_request = map_distinct(lambda name: self._strings[name].startswith("nccl:"), bool, ops["name"])
+            self._requests.append(convert(pick(ops, is_request), SPAN))
+            yield
+        for calls in staging.calls.batches():
+            requests = self._requests.containing(calls["start"])
+            request = innermost(requests, calls["thread"], calls["start"])
+            calls = calls.take(np.flatnonzero(request >= 0))
+            calls["name"] = requests["name"][request[request >= 0]]
+            asked.append(calls)
+            yield
+        for rows in self._nccl.batches():
+            calls = asked.containing(rows["link"], "link")
+            found = Keyed(calls["link"], calls["start"]).latest(rows["link"], rows["start"], or_first=True)
+            self._collectives(rows, column_at(calls, "name", found, 0))
+            yield
+
+    def _calls(self, lane: Lane, rows: Array) -> None:
+        rows["thread"] = thread_of(lane)
+        self._lanes.staging.calls.add(convert(rows, STAGED_CALL))
+
+    def _tasks(self, lane: Lane, rows: Array) -> None:
+        tasks, strings, device = unlinked(STAGED_TASK, len(rows)), self._strings, number_in(lane.pid) % (MAX_DEVICE + 1)
+        for column in ("start", "end", "link", "name"):
+            tasks[column] = rows[column]
+
+        def classify(name: int) -> tuple[int, int]:
+            if lane.cat.lower() != "kernel":
+                return 0, TaskFlag.BOUNDS
+            if _NCCL.match(strings[name]):
+                return 0, TaskFlag.COLLECTIVE
+            return strings.intern(_kernel_type(strings[name])), TaskFlag.KERNEL | TaskFlag.COMPUTE | TaskFlag.BOUNDS
+
+        tasks["op_type"], tasks["flags"] = map_distinct(classify, np.uint32, rows["name"]).T
+        tasks["stream"], tasks["type"] = thread_of(lane), strings.intern(lane.cat.upper())
+        self._lanes.device(device).tasks.add(tasks)
+        rows["model"], rows["thread"] = device, thread_of(lane)
+        self._nccl.add(pick(rows, tasks["flags"] == TaskFlag.COLLECTIVE))
+
+    def _collectives(self, rows: Array, requests: Array) -> None:
+        strings = self._strings
+
+        def classify(name: int, detail: int, request: int) -> tuple[int, int, int, int]:
+            fields, kernel = strings.fields(detail), _NCCL.match(strings[name])
+            own = _collective_type(kernel["type"] if kernel else "")
+            asked = _collective_type(str(fields.get("nccl_name") or strings[request]))
+            # NCCL runs an all-to-all as sends and receives too, so only the request shows a pipeline's transfer.
+            kind = (asked if own in (None, "SendRecv") else own) or own or "other"
+            group = str(fields.get("nccl_group") or "")
+            is_bubble = kind != "SendRecv" and is_pipeline(kind, group, self._store.not_pipeline_groups)
+            size = _ELEMENT_BYTES.get(str(fields.get("nccl_type")), 0)
+            return strings.intern(kind), strings.intern(group), TaskFlag.BUBBLE * is_bubble, size
+
+        found = unlinked(STAGED_COLLECTIVE, len(rows))
+        for column in ("start", "end", "link", "name"):
+            found[column] = rows[column]
+        found["op_type"], found["group"], found["flags"], size = map_distinct(
+            classify, np.uint32, rows["name"], rows["detail"], requests
+        ).T
+        found["stream"], found["bytes"] = rows["thread"], rows["number"].clip(0, 2**56) * size
+        for device in np.unique(rows["model"]).tolist():
+            self._lanes.device(device).collectives.add(pick(found, rows["model"] == device))

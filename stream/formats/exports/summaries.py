@@ -1,0 +1,29 @@
+"""The vendor's finished tables. Those that the rest of a capture cannot give again are passed on to the final files."""
+
+import re
+from collections.abc import Iterator
+
+from ..form import File, Target
+from .rows import GROUPS
+
+SUMMARIES = "summaries"  # in `store.extras`: the files
+_BLOCK_BYTES, _OVERLAP_BYTES = 1 << 20, 64
+_GROUP = re.compile(rb'_[0-9]+@([0-9]{4,20})"')
+MAX_GROUPS = 100_000
+
+
+def read_summaries(target: Target, files: list[File]) -> Iterator[None]:
+    target.store.extras[SUMMARIES] = files
+    groups: set[bytes] = set()
+    # A trace has only the last three digits of each group's id.
+    for file in filter(lambda file: "communication.json" in file.name.lower(), files):
+        with file.open() as content:
+            data = b""
+            while (block := content.read(_BLOCK_BYTES)) and len(groups) < MAX_GROUPS:
+                data = data[-_OVERLAP_BYTES:] + block
+                groups.update(_GROUP.findall(data))
+                yield
+    by_end: dict[str, str | None] = {}
+    for group in map(bytes.decode, groups):
+        by_end[group[-3:]] = None if group[-3:] in by_end else group
+    target.store.extras[GROUPS] = by_end

@@ -1,0 +1,116 @@
+"""Exported timelines: trace_view.json, msprof's JSON, and Kineto's traces. None is sorted, so rows wait for the end."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...columns import NEVER, NO_TIME, Array, pick
+from ...joins import groups
+from ...problems import Damage
+from ...store import Store
+from ...table import Table
+from ..form import Reader, Target
+from . import dating
+from .ascend_lanes import AscendLanes
+from .chrome import EventSplitter
+from .events import DETAILED_TRANSFER, EVENT, Columns, Event, Sort
+from .host_lanes import HostLanes
+from .kineto_lanes import KinetoLanes
+from .lanes import Handler, Lanes
+
+_BASE = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})')
+_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{]*?"rank"\s*:\s*([0-9]{1,9})')
+_HOST = re.compile(rb'"host_name"\s*:\s*"([\w.-]{1,200})"')
+_TRANSFER = np.dtype(
+    [("start", "<i8"), ("end", "<i8"), *((name, DETAILED_TRANSFER[name]) for name in DETAILED_TRANSFER.names or ())]
+)
+BATCH_ROWS = 65_536
+
+
+class _File:
+    def __init__(self) -> None:
+        self.events = EventSplitter(Event)
+        self.first, self.count, self.timeless = NEVER, 0, 0
+        self.refusal: str | None = None
+
+
+class TimelineReader(Reader):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._files: dict[str, _File] = {}
+        self._columns = Columns(store.strings)
+        self._rows, self._transfers = Table(store.spool, EVENT), Table(store.spool, _TRANSFER)
+
+    def is_whole(self, name: str) -> bool:
+        return name in self._files and self._files[name].events.is_whole
+
+    def add(self, name: str, data: bytes | None) -> None:
+        file = self._files.setdefault(name, _File())
+        for events in () if file.refusal else file.events.read(data):
+            try:
+                self._keep(file, *self._columns.of(name, events))
+            except OverflowError as error:
+                file.refusal = str(error)
+                return
+            file.count += len(events)
+
+    def finish(self, target: Target, names: Sequence[str]) -> Iterator[None]:
+        for name in names:
+            self.add(name, None)
+        shifts = {name: self._end(target, name, self._files[name], len(names) == 1) for name in names}
+        target.staging.may_repeat |= len(names) > 1
+        lanes = Lanes(target, self._columns, shifts)
+        sides = HostLanes(lanes), KinetoLanes(lanes), AscendLanes(lanes, self._transfers)
+        handlers: dict[int, Handler | None] = {}
+        for first in range(0, len(self._rows), BATCH_ROWS):
+            rows = self._rows.read(first, first + BATCH_ROWS)
+            for number, members in groups(rows["lane"]):
+                lane = self._columns.lanes[number]
+                if number not in handlers:
+                    found = (side.handler(lane) for side in sides if lane.file in shifts)
+                    handlers[number] = next(filter(None, found), None)
+                if handler := handlers[number]:
+                    own = rows.take(members)
+                    own["start"] += shifts[lane.file] or 0
+                    own["end"] += shifts[lane.file] or 0
+                    handler(own)
+            yield
+        for side in sides:
+            yield from side.finish()
+
+    def _keep(self, file: _File, rows: Array, transfers: Array) -> None:
+        if len(transfers):
+            sorts = np.array([self._columns.lanes[lane].sort for lane in rows["lane"].tolist()])
+            rows["number"][sorts == Sort.TRANSFER] = len(self._transfers) + np.arange(len(transfers))
+            kept = np.zeros(len(transfers), _TRANSFER)
+            for name in DETAILED_TRANSFER.names or ():
+                kept[name] = transfers[name]
+            self._transfers.append(kept)
+        timed = (rows["start"] >= 0) & (rows["end"] != NO_TIME) & (rows["end"] < NEVER // 2)
+        rows = pick(rows, timed)
+        file.timeless += len(timed) - len(rows)
+        file.first = int(rows["start"].min(initial=file.first))
+        self._rows.append(rows)
+
+    def _end(self, target: Target, name: str, file: _File, is_only: bool) -> int | None:
+        """Reports the file's damage. Gives what turns its times into Unix time, if anything does."""
+        events, staging = file.events, target.staging
+        target.add_records(file.count)
+        for offset, cause, damage in events.problems:
+            target.report(name, offset, cause, damage)
+        if file.refusal:
+            target.report(name, 0, file.refusal, Damage.TOO_LARGE)
+        if file.timeless:
+            target.report(name, 0, "an event's ts or dur is not a time", Damage.BAD_TIME, file.timeless)
+        if rank := _RANK.search(events.around):
+            staging.rank = int(rank[1])
+        if host := _HOST.search(events.around):
+            staging.worker = host[1].decode()
+        base = _BASE.search(events.around)
+        shift = int(base[1]) if base and file.first < dating.EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
+        shift = shift or dating.shift(target, name, file.first)
+        if file.count and (file.refusal or not events.is_closed):
+            staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
+        staging.is_damaged |= bool(file.count and (file.timeless or events.problems))
+        return shift
