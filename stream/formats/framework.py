@@ -1,35 +1,53 @@
 """The framework's side of a capture: routes its files to their decoders, and chooses the clock that they count in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from ..clock import Clock
 from ..columns import NEVER, NO_TIME
 from ..delayed import SIBLING_SECONDS, Delayed
-from ..inbox import Inbox
+from ..inbox import Inbox, Piece
 from ..store import Store
 from . import mindspore_names
 from .cpu_ops import CpuOpsReader
 from .documents import Documents
 from .gc_record import GcReader
+from .memory.allocators import MindSporeMemoryReader, TorchMemoryReader
+from .memory.pool_totals import PoolTotalsReader
+from .memory.python_stacks import PythonStacks
 from .msprof.control import Control
 from .op_mark import OpMarkReader
 from .op_range import OpRangeReader
 from .profiler_info import Metadata, ProfilerInfo
 
-FORMATS = "op_range", "op_mark", "gc_record", "cpu_ops"
+FORMATS = "op_range", "op_mark", "gc_record", "cpu_ops", "memory_usage", "memory_totals", "python_stack"
 FILE = re.compile(
     r"FRAMEWORK/(?P<op_range>(?:mindspore|torch)\.op_range|op_range_(?P<rank1>[0-9]{1,9}))|"
     r"FRAMEWORK/(?P<op_mark>torch\.op_mark)|FRAMEWORK/(?P<gc_record>torch\.gc_record)|"
     r"(?:FRAMEWORK/)?(?P<cpu_ops>cpu_op_execute_timestamp_(?P<rank2>[0-9]{1,9})\.txt)|"
+    r"FRAMEWORK/(?P<memory_usage>(?:mindspore|torch)\.memory_usage)|"
+    r"(?:FRAMEWORK/)?(?P<memory_totals>cpu_ms_memory_record_(?P<rank4>[0-9]{1,9})\.txt)|"
+    r"FRAMEWORK/(?P<python_stack>torch\.python_(?:tracer_func|tracer_hash|func_call|module_call))|"
     r"(?P<info>profiler_info(?:_(?P<rank3>[0-9]{1,9}))?\.json)|(?P<metadata>profiler_metadata\.json)"
 )
 
 
 def rank_in(file: re.Match[str]) -> int | None:
     """The rank in the name of a file, which tells the ranks of a shared folder apart."""
-    rank = file["rank1"] or file["rank2"] or file["rank3"]
+    rank = file["rank1"] or file["rank2"] or file["rank3"] or file["rank4"]
     return int(rank) if rank else None
+
+
+class _Reader(Protocol):
+    @property
+    def inbox(self) -> Inbox: ...
+
+    def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
+        """No piece means that the file has ended."""
+
+
+_IN_UNIX_TIME = CpuOpsReader, MindSporeMemoryReader, PoolTotalsReader
 
 
 class FrameworkReader:
@@ -45,10 +63,12 @@ class FrameworkReader:
         self.inboxes: dict[str, Inbox] = {}
         self._store, self._counter_mhz = store, counter_mhz
         self._queue: OpMarkReader | None = None
-        self._readers: list[OpRangeReader | OpMarkReader | GcReader | CpuOpsReader] = []
+        self._readers: list[_Reader] = []
+        self._stacks: PythonStacks | None = None
         self._changed: dict[str, bool] = {}  # whether each is profiler_info
         self._clocks: list[Clock] = []
         self._begun = Delayed(SIBLING_SECONDS)
+        store.memory.devices = store.devices.keys()
 
     @property
     def settled(self) -> bool:
@@ -84,12 +104,14 @@ class FrameworkReader:
         self.came_late |= bool(self._clocks) and clocks != self._clocks
         self._clocks = self._clocks or (clocks if self.ops or self._queue else [])
         for reader in self._readers:
-            if self._clocks or isinstance(reader, CpuOpsReader):
+            if final or self._clocks or isinstance(reader, _IN_UNIX_TIME):
                 while piece := reader.inbox.take(final):
-                    reader.read(piece, self._clocks)
+                    reader.read(piece, self._clocks or clocks)
                     yield
                 if final:
-                    reader.read(None, self._clocks)
+                    reader.read(None, self._clocks or clocks)
+        if final and self._stacks:
+            yield from self._stacks.finish()
         self._store.clock = self._clocks[0] if self._clocks else None
         self._store.handoffs_until = self._queue.progress if self._queue and not final else NEVER
         if self.info and (self.info.ms_version or "").startswith("2.6.0"):
@@ -112,6 +134,14 @@ class FrameworkReader:
             self._readers.append(self._queue)
         elif inbox.format == "gc_record":
             self._readers.append(GcReader(inbox, self._store))
+        elif inbox.format == "memory_usage":
+            kind = TorchMemoryReader if "torch." in inbox.name else MindSporeMemoryReader
+            self._readers.append(kind(inbox, self._store))
+        elif inbox.format == "memory_totals":
+            self._readers.append(PoolTotalsReader(inbox, self._store))
+        elif inbox.format == "python_stack":
+            self._stacks = self._stacks or PythonStacks(self._store)
+            self._readers.append(self._stacks.open(inbox))
         else:
             self.has_cpu_ops = True
             self._readers.append(CpuOpsReader(inbox, self._store))

@@ -20,6 +20,7 @@ HEADER = struct.Struct("<HI")
 MAX_RECORD_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_FIELD_TYPE = 255
 MAX_FIELDS = 64
+NO_FIELDS = -1
 LAYOUT_SEARCH_BYTES = 64 << 10  # how far past a damaged first record to look for one that tells the layout
 CACHE_BYTES = 8 << 20
 ENTRY_BYTES = 200
@@ -31,9 +32,13 @@ Fields = dict[int, str]
 class Layout:
     name: str
     record_type: int
-    first_field: int
+    first_field: int  # NO_FIELDS if a record is just its fixed part
     fixed_bytes: int
     varying: np.dtype[Any]  # the start of the fixed part, which differs from record to record
+
+    @property
+    def max_bytes(self) -> int:
+        return self.fixed_bytes if self.first_field == NO_FIELDS else MAX_RECORD_BYTES
 
 
 L = TypeVar("L", bound=Layout)
@@ -51,7 +56,8 @@ def _fields(data: bytes, position: int, end: int, layout: Layout) -> list[tuple[
             raise _Incomplete
         kind, size = HEADER.unpack_from(data, position)
         # A length that is too long runs into the next record's header.
-        if kind in (0, layout.record_type) or kind > MAX_FIELD_TYPE:
+        is_header = kind == layout.record_type and (bool(found) or kind != layout.first_field)
+        if is_header or not 0 < kind <= MAX_FIELD_TYPE:
             return None
         position += HEADER.size + size
         found.append((kind, position - size, position))
@@ -67,11 +73,11 @@ def _record_end(data: bytes, position: int, layout: Layout, strict: bool) -> int
     if position + HEADER.size > len(data):
         raise _Incomplete
     kind, size = HEADER.unpack_from(data, position)
-    if kind != layout.record_type or not layout.fixed_bytes <= size <= MAX_RECORD_BYTES:
+    if kind != layout.record_type or not layout.fixed_bytes <= size <= layout.max_bytes:
         return None
     end: int = position + HEADER.size + size
     fields = _fields(data, position + HEADER.size + layout.fixed_bytes, end, layout)
-    if fields is None or (strict and not (fields and fields[0][0] == layout.first_field)):
+    if fields is None or (strict and (fields[0][0] if fields else NO_FIELDS) != layout.first_field):
         return None
     return end
 
@@ -85,11 +91,14 @@ def _unaligned(data: bytes, dtype: np.dtype[Any], positions: Array) -> Array:
 def _candidates(data: bytes, layout: Layout) -> tuple[Array, Array]:
     """The starts and ends of whatever has a record's type, a possible length and the usual first field."""
     raw = np.frombuffer(data, np.uint8)
-    starts = np.flatnonzero(raw[HEADER.size + layout.fixed_bytes :] == layout.first_field)
+    if is_bare := layout.first_field == NO_FIELDS:
+        starts = np.flatnonzero(raw[2 : max(0, len(raw) - 3)] == layout.fixed_bytes)  # the length's first byte
+    else:
+        starts = np.flatnonzero(raw[HEADER.size + layout.fixed_bytes :] == layout.first_field)
     starts = starts[raw[starts] == layout.record_type]
     headers = _unaligned(data, np.dtype([("type", "<u2"), ("size", "<u4")]), starts)
     size = headers["size"].astype(np.int64)
-    sound = (headers["type"] == layout.record_type) & (size > layout.fixed_bytes) & (size <= MAX_RECORD_BYTES)
+    sound = (headers["type"] == layout.record_type) & (size > layout.fixed_bytes - is_bare) & (size <= layout.max_bytes)
     return starts[sound], (starts + HEADER.size + size)[sound]
 
 
