@@ -46,7 +46,8 @@ class CpuOpsReader:
             self._name = self._store.strings.intern(name.decode("utf-8-sig", "replace"))
         for word in text.split():
             try:
-                start_text, milliseconds, thread = word.split(b",")
+                # The oldest files have no thread.
+                start_text, milliseconds, thread = (word + b",0" * (word.count(b",") == 1)).split(b",")
                 start = int(start_text)
                 end = start + round(float(milliseconds) * MILLISECOND)
                 if self._name is None or not 0 < start <= end < NEVER:

@@ -9,6 +9,11 @@ from ..clock import Clock
 Time = Annotated[int, msgspec.Meta(ge=0, lt=2**61)]
 
 
+def _whole(stated: object) -> int | None:
+    text = str(stated)
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
 class _MindSporeIds(msgspec.Struct):
     rank_id: int | None = None
 
@@ -32,11 +37,24 @@ class ProfilerInfo(msgspec.Struct):
     ms_profiler_info: _MindSporeIds = msgspec.field(default_factory=_MindSporeIds)
     start_info: _TorchStart | None = None
     end_info: _TorchEnd | None = None
+    # MindSpore up to 2.4. They only name a table, so no value of theirs is to spoil the rest.
+    parallel_mode: object = None
+    stage_num: object = None
+    pipeline_stage_num: object = None
+    rank_size: object = None
 
     @property
     def rank(self) -> int | None:
-        stated = str(self.rank_id)
-        return int(stated) if stated.isdecimal() and len(stated) < 10 else self.ms_profiler_info.rank_id
+        stated = _whole(self.rank_id)
+        return self.ms_profiler_info.rank_id if stated is None else stated
+
+    @property
+    def stages(self) -> int | None:
+        return _whole(self.stage_num or self.pipeline_stage_num)
+
+    @property
+    def ranks(self) -> int | None:
+        return _whole(self.rank_size)
 
     def clock(self) -> Clock | None:
         """torch_npu's own anchor, for a capture without CANN's."""

@@ -1,0 +1,58 @@
+"""The task log of an old Ascend job, named by the framework's descriptions."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...columns import TASK, Array, column_at, pick
+from ...problems import Damage
+from ...table import Table
+from ..form import File, Target
+from ..msprof import reader as msprof
+from ..msprof.task_log import TaskLog
+from .devices import AI_CORE, AI_CPU, Device, counter_clock, new_tasks
+from .slices import SUFFIX, Slices, streams
+from .task_ids import ID_MASK, TaskIds
+
+FILES = rf"hwts\.(?:data|log\.data\.45\.dev\.profiler_default_tag){SUFFIX}"
+UNDESCRIBED = "UNKNOWN"
+
+
+def read_hwts(target: Target, files: list[File]) -> Iterator[None]:
+    for stream in streams(target, files):
+        ids, first = TaskIds(target, stream.device), stream.files[min(stream.files)].name
+        is_live = bool(msprof.FILE.fullmatch(first))
+        if len(ids.known):
+            if is_live:
+                # MindSpore 1.6 to 2.0: the live reader has had this log, but CANN recorded no launches to name it by.
+                target.store.device(stream.device).tasks = Table(target.store.spool, TASK, "launch")
+            yield from _read(target, stream, ids)
+        elif not is_live:
+            cause = "no Framework task_desc_info slice names its tasks, so kernels cannot be told from waits"
+            target.report(first, 0, cause, Damage.MISSING_FILE)
+
+
+def _read(target: Target, stream: Slices, ids: TaskIds) -> Iterator[None]:
+    device = Device(target, stream.device)
+    log = TaskLog(stream.inbox("hwts"), counter_clock(target, stream.device), is_v6=False)
+    for piece in stream.pieces():
+        runs, count = log.read(piece, wide=False)
+        target.add_records(count)
+        _stage(target, device, runs, ids)
+        yield
+    log.read(None, wide=False)
+    device.end_log()
+
+
+def _stage(target: Target, device: Device, runs: Array, ids: TaskIds) -> None:
+    intern, tasks = target.store.strings.intern, new_tasks(runs["start"], runs["end"])
+    tasks["stream"], tasks["task"] = runs["key"] >> 48, runs["key"] >> 16 & ID_MASK
+    found = ids.find(tasks["stream"], tasks["task"])
+    for column, missing in (("name", intern(UNDESCRIBED)), ("op_type", 0), ("detail", 0)):
+        tasks[column] = column_at(ids.known, column, found, missing)
+    # The log shows only the hand-over to an AI CPU. Its work is in DATA_PREPROCESS.
+    on_ai_cpu = column_at(ids.known, "on_ai_cpu", found, 0) == 1
+    is_op = (found >= 0) & ~on_ai_cpu
+    tasks["type"] = np.where(is_op, intern(AI_CORE), np.where(on_ai_cpu, intern(AI_CPU), intern(UNDESCRIBED)))
+    device.add_tasks(pick(tasks, ~is_op))
+    device.add_op_runs(pick(tasks, is_op))
