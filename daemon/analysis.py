@@ -9,7 +9,7 @@ from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
 from ..stream.formats.forms import form_of
 from ..stream.results import Finished, Step
-from .config import Config
+from .config import Config, step_ranges
 from .discovery import OnError, Source, walk
 from .finalize import finalize
 from .reading import Reading
@@ -43,10 +43,15 @@ class Analysis:
         self.reading = Reading(source, config or Config(), keep_links=keep_links)
         self.manifest: Manifest | None = None
         self.folder: Path | None = None
+        self._steps = step_ranges(self.reading.config.steps)
+        self._found_chosen = False
         self._output, self._on_progress = output, on_progress
 
     def __iter__(self) -> Iterator[Step]:
-        return (finished.step for finished in self.finished())
+        return (step for step, _, _ in self.finished() if self._is_chosen(step.step))
+
+    def _is_chosen(self, number: int | None) -> bool:
+        return not self._steps or (number is not None and any(first <= number <= last for first, last in self._steps))
 
     def finished(self) -> Iterator[Finished]:
         """The steps, with their links if those are kept."""
@@ -58,12 +63,15 @@ class Analysis:
                 raise OSError(0, "it was rewritten while being read", str(error)) from None
             yield from self._steps_in(reading.finish(), "finding steps", lambda: reading.engine.progress)
             self.manifest = reading.manifest()
+            if self._steps and not self._found_chosen:
+                self.manifest.notes.append("it has none of the steps that were asked for")
             if self._output is not None and self.manifest.has_content:
                 self.folder = self._write(self.manifest, Path(self._output).resolve())
 
     def _steps_in(self, progress: Progress, doing: str, amounts: Callable[[], tuple[int, int]]) -> Iterator[Finished]:
         for found in progress:
             if isinstance(found, Finished):
+                self._found_chosen |= self._is_chosen(found.step.step)
                 yield found
             else:
                 self._on_progress(doing, *amounts())

@@ -9,17 +9,18 @@ import click
 import msgspec
 
 from .analysis import Analysis, OnProgress, find_captures
+from .choices import options_of
 from .config import Config, ConfigError
 from .discovery import Source, enclosing_capture
+from .none_found import none_found
 from .text import describe, printable
-
-NONE_FOUND = "no capture found: stepwatch reads raw FRAMEWORK and PROF_* folders, and follows no symbolic links"
 
 
 def analyze_paths(paths: Sequence[Path], config: Config, output: str | None, as_json: bool) -> bool:
     """Returns whether all went well."""
     if output and (inside := enclosing_capture(Path(output).resolve())):
         raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
+    options_of(config)
     sources, all_found = sources_under(paths)
     return all([all_found, *(_analyze(source, config, output, as_json) for source in sources)])
 
@@ -32,7 +33,7 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
         found = find_captures(path, on_error=lambda _, error: errors.append(describe(error)))
         sources |= {source.key: source for source in found}
         if not found:
-            errors.append(f"{path}: {NONE_FOUND}")
+            errors.append(f"{path}: {none_found(path)}")
     for error in errors:
         say(f"error: {error}")
     return list(sources.values()), not errors

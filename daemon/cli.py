@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from .config import DEFAULT_LISTEN, Config, ConfigError, load
+from .config import DEFAULT_LISTEN, Config, ConfigError, level_number, load
 from .text import describe, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,13 +36,41 @@ _counter_mhz = click.option(
 )
 
 
+def _level(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
+    with _explained():
+        return None if value is None else level_number(value)
+
+
 def _engine_options(command: F) -> F:
-    trace_format = click.option(
-        "--trace-format",
-        type=click.Choice(["chrome", "vendor"], case_sensitive=False),
-        help="chrome (the default) suits Perfetto; vendor is a bare array with epoch times.",
-    )
-    return _config_file(_counter_mhz(trace_format(command)))
+    for option in (
+        click.option(
+            "--max-trace-mb",
+            type=click.FloatRange(0, 10**9, min_open=True),
+            callback=_finite,
+            metavar="MB",
+            help="Split a larger trace at step edges.  [default: 500]",
+        ),
+        click.option("--indent", is_flag=True, default=None, help="Indent the JSON files."),
+        click.option("--gzip", is_flag=True, default=None, help="Zip the trace."),
+        click.option(
+            "--files",
+            multiple=True,
+            callback=lambda context, option, names: names or None,
+            metavar="NAME,...",
+            help="Write only these, such as trace_view,kernel_details.",
+        ),
+        click.option("--level", callback=_level, metavar="0|1|2", help="Write no more than this profiler level gives."),
+        click.option("--steps", metavar="3,5-7", help="Only these steps."),
+        click.option(
+            "--trace-format",
+            type=click.Choice(["chrome", "vendor"], case_sensitive=False),
+            help="chrome (the default) suits Perfetto; vendor is a bare array with epoch times.",
+        ),
+        _counter_mhz,
+        _config_file,
+    ):
+        command = option(command)
+    return command
 
 
 def _daemon_options(command: F) -> F:
@@ -84,10 +112,12 @@ def main() -> None:
 @_engine_options
 def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
     """Watch each DIR for captures, serve their metrics, and write their final files."""
+    from .choices import options_of
     from .process import run_daemon
 
     with _explained():
         config = _config(file, **options)
+        options_of(config)
         config = config.changed(watch=config.watch + folders)
         if not config.watch:
             raise ConfigError("there is nothing to watch: name a DIR, or set watch in the config")
@@ -100,7 +130,7 @@ def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each step.")
 @_engine_options
 def analyze(paths: tuple[Path, ...], output: str | None, as_json: bool, file: Path | None, **options: Any) -> None:
-    """Print the steps of the captures under each PATH.
+    """Print the steps of the captures under each PATH, or of the one file that it is.
 
     Exits with 1 if a capture is damaged or none is found.
     """

@@ -36,6 +36,12 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     counter_mhz: Annotated[float, Meta(ge=1, le=100_000)] | None = None
     not_pipeline_groups: tuple[str | int, ...] = ()
     trace_format: Literal["chrome", "vendor"] = "chrome"
+    steps: str | int | tuple[str | int, ...] = ()
+    level: Annotated[int, Meta(ge=0, le=2)] = 2
+    files: tuple[str, ...] = ()
+    gzip: bool = False
+    indent: bool = False
+    max_trace_mb: Annotated[float, Meta(gt=0, le=10**9)] = 500
     quiet_seconds: Seconds = 300
     rescan_seconds: Seconds = 2
     forget_seconds: Seconds = 86_400
@@ -78,6 +84,24 @@ def address(listen: str) -> tuple[str, int]:
     return match["v6"] or match["host"], int(match["port"])
 
 
+def level_number(text: str) -> int:
+    if not (match := re.fullmatch(r"(?:level ?|l)?([012])", text.strip().lower())):
+        raise ConfigError(f"level must be 0, 1 or 2, not {text!r}")
+    return int(match[1])
+
+
+def step_ranges(steps: str | int | tuple[str | int, ...]) -> tuple[tuple[int, int], ...]:
+    """From `3,5-7`, or a list of such."""
+    text = ",".join(map(str, steps)) if isinstance(steps, tuple) else str(steps)
+    ranges = []
+    for word in re.sub(r"\s*-\s*", "-", text).replace(",", " ").replace(";", " ").split():
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ConfigError(f"steps must be numbers and rising ranges, such as 3,5-7, not {word!r}")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return tuple(ranges)
+
+
 def load(path: Path) -> Config:
     """Relative paths in the file count from its folder."""
     try:
@@ -86,12 +110,16 @@ def load(path: Path) -> Config:
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
-        if isinstance(table.get("watch"), str | dict):
-            table["watch"] = [table["watch"]]
+        for key in ("watch", "files"):
+            if isinstance(table.get(key), str | dict):
+                table[key] = [table[key]]
+        if isinstance(level := table.get("level"), str):
+            table["level"] = level_number(level)
         if isinstance(format := table.get("trace_format"), str):
             table["trace_format"] = format.lower()
         config = msgspec.convert(table, Config, strict=False)
         address(config.listen)
+        step_ranges(config.steps)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     except RecursionError:

@@ -117,8 +117,9 @@ class Counting:
         wrote_at, is_recording = reading.changed_at, not reading.engine.ended
         # A job may well end during a window's warm-up, when its folder is there but empty.
         in_window = is_recording and any(reading.engine.store.records.values())
-        for series in [self._series_of(reading, device) for device in devices]:
+        for device, series in [(device, self._series_of(reading, device)) for device in devices]:
             with self._registry.lock:
+                series.learn_memory(reading.engine.store.memory.latest(device), reading.tail.modified_ns / SECOND)
                 series.learn(reading.rank_info)
                 series.activity.saw(wrote_at, in_window)
                 # A job that hung before the daemon started is still worth an alert.

@@ -1,23 +1,26 @@
 """Writes a capture's final files. Their folder appears whole or not at all, and never replaces another capture's."""
 
+import gzip
 import os
 import shutil
 import tempfile
 from collections.abc import Generator, Iterator
 from itertools import count
 from pathlib import Path
+from typing import IO, cast
 
 import msgspec
 
-from ..exporters import tables
+from ..exporters.final_files import write_all
 from ..exporters.manifest import Manifest, SourceFile
-from ..exporters.output import Options, Output
-from ..exporters.trace import write_trace
+from ..exporters.output import Output
+from .choices import options_of
 from .discovery import enclosing_capture
 from .disk import require_room
 from .own_output import MANIFEST, SCRATCH_PREFIX
 from .reading import Reading
 
+GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
 MAX_NAME_BYTES = 200  # leaves room for a suffix
 
 
@@ -31,7 +34,7 @@ def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[No
     if inside := enclosing_capture(parent):
         raise OSError(0, f"this is inside the capture {inside}, which is never written to", str(parent))
     encoded = manifest.encode()
-    target, earlier = _place(parent, manifest)
+    target, earlier = _place(parent, manifest, reading)
     if earlier == encoded:
         return target
     parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +49,7 @@ def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[No
         for path in folder.rglob("*"):
             _sync(path)
         # Another capture of this name may have been written in the meantime.
-        target, earlier = _place(parent, manifest)
+        target, earlier = _place(parent, manifest, reading)
         if earlier is not None:
             target.rename(scratch / "old")
         folder.rename(target)
@@ -60,14 +63,16 @@ def _write(reading: Reading, folder: Path) -> Iterator[None]:
     results.mkdir()
     for name, content in engine.framework.documents.contents.items():
         (folder / name).write_bytes(content)
-    with (results / "trace_view.json").open("wb") as trace:
-        yield from write_trace(engine, trace, vendor=reading.config.trace_format == "vendor")
-    output = Output(engine, Options(), lambda name: (results / name).open("wb"), reading.rank)
-    for writer in tables.WRITERS:
-        yield from writer.write(output)
+
+    def create(name: str) -> IO[bytes]:
+        if reading.config.gzip and name.startswith("trace_view"):
+            return cast(IO[bytes], gzip.GzipFile(results / f"{name}.gz", "wb", GZIP_LEVEL, mtime=0))
+        return (results / name).open("wb")
+
+    yield from write_all(Output(engine, options_of(reading.config), create, reading.rank))
 
 
-def _place(parent: Path, manifest: Manifest) -> tuple[Path, bytes | None]:
+def _place(parent: Path, manifest: Manifest, reading: Reading) -> tuple[Path, bytes | None]:
     """Where this capture's files go, and the manifest that is there now."""
     name = _folder_name(manifest.capture)
     for number in count(1):
@@ -76,20 +81,20 @@ def _place(parent: Path, manifest: Manifest) -> tuple[Path, bytes | None]:
             break
         try:
             earlier = (target / MANIFEST).read_bytes()
-            if _supersedes(manifest, msgspec.json.decode(earlier, type=_Earlier)):
+            if _supersedes(manifest, msgspec.json.decode(earlier, type=_Earlier), reading):
                 return target, earlier
         except (OSError, ValueError):
             continue
     return target, None
 
 
-def _supersedes(manifest: Manifest, earlier: _Earlier) -> bool:
-    """Only if all the bytes behind the earlier files have been read again. The frameworks rewrite their JSON files."""
+def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool:
+    """Only if all that was behind the earlier files has been read again. The frameworks rewrite their JSON files."""
     sources = {source.name: source for source in manifest.sources}
     return earlier.path == manifest.path and all(
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources
-        if not old.name.startswith("profiler_")
+        if not old.name.startswith("profiler_") and not reading.is_outranked(old.name)
     )
 
 

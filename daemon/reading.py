@@ -25,6 +25,8 @@ from .text import text_of
 
 keep_freed_memory()
 
+_SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
+
 
 def _label(value: object) -> str:
     return "" if value is None else str(value)
@@ -153,7 +155,9 @@ class Reading:
         problems = store.problems.listed()
         for problem in problems:
             problem.file = text_of(problem.file)
-        files = sorted((file for file in self.tail.files.values() if file.offset), key=lambda file: file.name)
+        own = sorted((file for file in self.tail.files.values() if self._is_own(file.name)), key=lambda file: file.name)
+        files = [file for file in own if file.offset and self._belongs(file.name)]
+
         totals = counts(self.engine)
         return Manifest(
             written_by=f"stepwatch {version('stepwatch')}",
@@ -168,7 +172,7 @@ class Reading:
             op_range_layout=ops.layout if (ops := self.engine.framework.ops) else None,
             complete=ended and not (problems or totals["lost_tasks"] or totals["incomplete_steps"]),
             ended=ended,
-            settings={key: getattr(config, key) for key in ("counter_mhz", "not_pipeline_groups", "trace_format")},
+            settings={key: getattr(config, key) for key in _SETTINGS},
             counts=totals,
             records=dict(sorted(store.records.items())),
             clock_offsets_ns={device: timeline.lead for device, timeline in sorted(store.devices.items())},
@@ -176,6 +180,10 @@ class Reading:
             notes=self.notes(),
             sources=[SourceFile(text_of(file.name), file.offset, file.head_crc32) for file in files],
         )
+
+    def is_outranked(self, name: str) -> bool:
+        """Whether this file is still there, but a richer form has what it holds."""
+        return name in self.tail.files and self._is_own(name) and not self._belongs(name)
 
     def _belongs(self, name: str) -> bool:
         files, imports = self.tail.files, self.engine.imports

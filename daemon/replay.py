@@ -12,10 +12,10 @@ from ..stream.columns import SECOND
 from ..stream.engine import Engine, Settings
 from ..stream.pacing import AT_STOP, Pacer
 from .analysis import find_captures
-from .analyze_command import NONE_FOUND
 from .config import ConfigError
 from .discovery import Source, enclosing_capture
 from .layout import open_plain
+from .none_found import none_found
 from .tail import CHUNK_BYTES, Tail
 
 
@@ -31,7 +31,7 @@ def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | N
     """The captures keep their place below `root`, whose own name is kept too. Returns their new folders."""
     root, dest = root.resolve(), dest.resolve()
     if not (sources := find_captures(root)):
-        raise OSError(0, NONE_FOUND, str(root))
+        raise OSError(0, none_found(root), str(root))
 
     def moved(path: Path) -> Path:
         return dest / path.relative_to(root.parent)

@@ -99,6 +99,13 @@ _OF_SERIES: tuple[_Family[_At], ...] = (
     _of("collectives_total", "Collectives.", lambda s: s.work.collectives, "type"),
     _of("collective_seconds_total", "Their time, overlapped or not.", lambda s: s.work.collective_ns, "type"),
     _of("collective_bytes_total", "Their element counts, in bytes.", lambda s: s.work.collective_bytes, "type"),
+    _of(
+        "collective_bandwidth_bytes_per_second",
+        "Bytes over time, in the last step that had that type.",
+        lambda s: s.work.bandwidth,
+        "type",
+    ),
+    _of("memory_bytes", "The latest that the profiler recorded.", lambda s: s.memory, "kind"),
     _of("baseline_seconds", "A normal step, and its phases.", lambda s: s.monitor.detector.normal, "phase"),
     _of(
         "spikes_total", f'Spikes that are not periodic; phase="{STEP}" is the whole.', lambda s: s.spikes.total, "phase"

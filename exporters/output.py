@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Literal, NamedTuple, TextIO
 
 import msgspec
@@ -21,9 +22,13 @@ _FORMULA = tuple("=+-@\t\r\n")
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     steps: tuple[tuple[int, int], ...] = ()  # ranges of step numbers, both ends included; none means all
     level: int = 2
+    files: frozenset[str] = frozenset()  # the writers' names; none means all
     trace_format: Literal["chrome", "vendor"] = "chrome"
     indent: bool = False
     max_trace_bytes: int = 500 * 10**6
+
+    def has_file(self, name: str) -> bool:
+        return not self.files or name in self.files
 
     def has_step(self, numbers: Array) -> Array:
         chosen = np.full(len(numbers), not self.steps)
@@ -38,10 +43,15 @@ class Output:
     def __init__(
         self, engine: Engine, options: Options, open: Callable[[str], IO[bytes]], rank: int | None = None
     ) -> None:
-        self.engine, self.store, self.options, self.open = engine, engine.store, options, open
+        self.engine, self.store, self.options, self._open = engine, engine.store, options, open
+        self.written: set[str] = set()
         self.rank = rank or 0  # for the files that have it in their name
         self.is_mindspore = engine.framework.name == "mindspore"
         self._spans: dict[int | None, Intervals] = {}
+
+    def open(self, name: str) -> IO[bytes]:
+        self.written.add(name)
+        return self._open(name)
 
     def steps(self, device: int | None) -> Array:
         """The chosen steps of a device, or with None of all, as rows of STEP."""
@@ -104,3 +114,15 @@ def cells(*values: object) -> str:
     row = io.StringIO()
     csv.writer(row).writerow(map(as_text, values))
     return row.getvalue().removesuffix("\r\n")
+
+
+def microseconds(*columns: Array) -> list[Array]:
+    """For each column of ns, the two that fill `%d.%03d`."""
+    return [part for ns in columns for part in np.divmod(ns, 1000)]
+
+
+def filled(template: str, columns: list[Array]) -> str:
+    """The template once for each row. One long format is several times quicker than the csv module."""
+    return (
+        template * len(columns[0]) % tuple(chain.from_iterable(zip(*(each.tolist() for each in columns), strict=True)))
+    )

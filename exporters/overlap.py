@@ -7,13 +7,14 @@ import numpy as np
 from ..stream.intervals import Intervals
 from ..stream.occupancy import occupancy
 from ..stream.store import Timeline
+from ..stream.table import ALWAYS
 
 TRACKS = COMPUTING, COMMUNICATION, EXPOSED, FREE = "Computing", "Communication", "Communication(Not Overlapped)", "Free"
 
 
-def overlap_tracks(timeline: Timeline) -> Iterator[tuple[str, Intervals]]:
+def overlap_tracks(timeline: Timeline, span: tuple[int, int] = ALWAYS[0]) -> Iterator[tuple[str, Intervals]]:
     """Batches of each track, in time order."""
-    low, high = timeline.bounds
+    low, high = max(timeline.bounds[0], span[0]), min(timeline.bounds[1], span[1])
     if low >= high:
         return
     unfinished = dict.fromkeys(TRACKS, Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64)))

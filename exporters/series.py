@@ -56,6 +56,8 @@ class Series:
         self.duration_ns = 0
         self.phase_ns = dict.fromkeys(PHASES if labels.device else (), 0)
         self.sums: Counter[str] = Counter()  # of those in SUMMED that have been known
+        self.memory: dict[str, int] = {}
+        self._memory_at = 0.0
         self.last = Step()
         self.last_end = self._last_set = 0.0
         self.last_damage: float | None = None
@@ -75,6 +77,11 @@ class Series:
     def learn(self, info: RankInfo) -> None:
         """A new window says nothing of its rank until it stops, so what its predecessor said stands."""
         self.info = RankInfo(*(new or old for new, old in zip(info, self.info, strict=True)))
+
+    def learn_memory(self, by_kind: dict[str, int], written_at: float) -> None:
+        """Old captures are read in any order, so the one that was written last stands."""
+        if by_kind and written_at >= self._memory_at:
+            self.memory, self._memory_at = by_kind, written_at
 
     def restart(self) -> None:
         """Another process takes the series over."""

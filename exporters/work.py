@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ..stream.breakdown import collective_totals, kernel_time, launch_delays
+from ..stream.columns import SECOND
 from ..stream.op_types import OTHER
 from ..stream.results import Links
 
@@ -44,6 +45,7 @@ class Work:
         self.collective_ns: Counter[str] = Counter()
         self.collectives: Counter[str] = Counter()
         self.collective_bytes: Counter[str] = Counter()
+        self.bandwidth: dict[str, float] = {}  # bytes a second, in the last step that had that type
         self.launch_delay_ns: int | None = None
 
     def add(self, links: Links) -> None:
@@ -56,3 +58,5 @@ class Work:
             self.collectives[label] += count[kind]
             if size[kind]:
                 self.collective_bytes[label] += size[kind]
+            if size[kind] and time[kind] and label == kind:
+                self.bandwidth[label] = size[kind] * SECOND / time[kind]

@@ -77,7 +77,7 @@ class Imports:
         for form, chosen in list(self.chosen.items()):
             if form.is_raw == raw and form not in self._gave:
                 yield from self._read(form, chosen.names, self._target(form, prof))
-                self._gave[form] = chosen.parts if raw else chosen.parts & self._found()
+                self._gave[form] = chosen.parts if raw else chosen.parts & self._found(form)
                 self._choose()
                 if self._gave[form] != chosen.parts:
                     return
@@ -100,7 +100,7 @@ class Imports:
         except (sqlite3.Error, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
             target.report(opened[0], 0, f"cannot be read: {cause}", Damage.UNREADABLE)
-            if form.query and target.parts & TIMELINE and self._found() & target.parts & TIMELINE:
+            if form.query and target.parts & TIMELINE and self._found(form) & target.parts & TIMELINE:
                 self.staging.cut_short(None)
 
     def _open(self, name: str, target: Target, opened: list[str]) -> IO[bytes]:
@@ -116,12 +116,14 @@ class Imports:
         copy.seek(0)
         return copy
 
-    def _found(self) -> Part:
+    def _found(self, form: Form) -> Part:
         devices, found = self.staging.devices.values(), ~(TIMELINE | Part.KERNELS)
+        # A framework's trace has all of msprof's, so if that has no iterations there are none.
+        has_steps = len(self._store.marks) or self.staging.has_marks or (form.reader and len(self.staging.ops))
         for part, is_there in (
             (Part.HOST, len(self.staging.ops)),
             (Part.DEVICE, any(len(device.tasks) for device in devices)),
-            (Part.ITERATIONS, any(len(device.marks) for device in devices)),
+            (Part.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
             (Part.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
         ):
             found |= part if is_there else Part.NONE

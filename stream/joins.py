@@ -97,9 +97,9 @@ def innermost(spans: Array, threads: Array, times: Array, open_start: bool = Fal
         index = np.searchsorted(spans["start"][order], at, "left" if open_start else "right") - 1
         missed = np.flatnonzero(ends[index] < at)
         if len(missed):
-            parents = _parents(ends)
+            outer = _parents(ends)
             while len(missed):
-                index[missed] = parents[index[missed]]
+                index[missed] = outer[index[missed]]
                 missed = missed[ends[index[missed]] < at[missed]]
         found[queries] = np.append(order, -1)[index]
     return found
@@ -134,13 +134,18 @@ def _by_thread(spans: Array, threads: Array) -> Iterator[tuple[Array, Array]]:
         yield queries, own
 
 
-def _parents(ends: Array) -> Array:
+def parents(ends: Array) -> Array:
+    """For one thread's spans, with parents before their children, the innermost one around each."""
+    return _parents(np.append(ends, np.iinfo(np.int64).max), ties=np.less)[:-1]
+
+
+def _parents(ends: Array, ties: np.ufunc = np.less_equal) -> Array:
     """For spans in order of start, the nearest earlier one that ends later. The last entry stands for none."""
-    parents = np.arange(-1, len(ends) - 1)
+    found = np.arange(-1, len(ends) - 1)
     unsure = np.arange(len(ends) - 1)
-    while len(unsure := unsure[ends[parents[unsure]] <= ends[unsure]]):
-        parents[unsure] = parents[parents[unsure]]
-    return parents
+    while len(unsure := unsure[ties(ends[found[unsure]], ends[unsure])]):
+        found[unsure] = found[found[unsure]]
+    return found
 
 
 def pair_edges(keys: Array, is_end: Array) -> tuple[Array, Array, Array]:

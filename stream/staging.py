@@ -46,6 +46,7 @@ class Staging:
         self.ops = Sorter(spool, OP, "end")  # the order in which a framework writes them; step marks are among them
         self.queue_ops = Sorter(spool, OP)
         self.handoffs = Sorter(spool, ARROW)  # where each op that was handed over begins
+        self.has_marks = False
         self.ops_are_dated = True
         self.is_damaged = False  # rows were lost, and nothing says whose
         self.cpu_kernels = Sorter(spool, SPAN)

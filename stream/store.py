@@ -87,6 +87,7 @@ class Dialect:
 
     blocks: str = "Block Num"
     collective_core: str = "COMMUNICATION"
+    is_gpu: bool = False
 
 
 class Store:

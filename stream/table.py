@@ -4,9 +4,9 @@ Rows arrive roughly in time order. Each block of rows remembers the range that i
 blocks that can answer it, and later stages need no buffers of their own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from .spool import Spool
 
 BLOCK_ROWS = 8192
 BLOCKS_PER_SLICE = 2
+
+Spans: TypeAlias = Sequence[tuple[int, int]]  # in order, each from its first time and before its second
+ALWAYS: Spans = ((NO_TIME + 1, NEVER),)
 
 
 class Table:
@@ -96,10 +99,10 @@ class Table:
         rows = join((pick(block, (block["start"] >= low) & (block["start"] < high)) for block in blocks), self.dtype)
         return rows.take(by_start(rows["start"], rows["end"]))
 
-    def in_order(self, *others: "Table") -> Iterator[Array]:
-        """Batches of all its rows, merged with those of other tables of the same type."""
+    def in_order(self, *others: "Table", spans: Spans = ALWAYS) -> Iterator[Array]:
+        """Batches of the rows that start in the spans, merged with those of other tables of the same type."""
         tables = [table for table in (self, *others) if len(table)]
-        for low, high in slices(NO_TIME + 1, NEVER, *tables):
+        for low, high in (piece for span in spans for piece in slices(*span, *tables)):
             parts = [rows for table in tables if len(rows := table.starting(low, high))]
             if len(parts) > 1:
                 rows = join(parts, self.dtype)

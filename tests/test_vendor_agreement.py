@@ -1,6 +1,7 @@
 """Formats for which no real file is public: the vendor's own readers and ours, on the simulator's files."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -92,3 +93,19 @@ def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
     own, op = (next(e for e in each if e["name"] == "aten::matmul") for each in (events, theirs["ops"]))
     for key in ("Input Dims", "Input type", "Call stack", "Sequence number"):
         assert str(own["args"][key]) == str(op["args"][key]).replace("\r\n", "")
+
+
+@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
+    job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    capture, _ = write_rank(job, tmp_path / "run", rank=2)
+    raw, prof = analyze(capture), next(capture.glob("PROF_*"), capture)
+    msprof_export(prof)
+    for folder in prof.glob("*/data"):
+        shutil.rmtree(folder)
+    names = "step", "duration_ns", "compute_ns", "communication_ns", "bubble_ns", "kernels"
+    for form in ("msprof_*.db", "*/msprof_[0-9]*.json"):
+        for path in prof.glob(form):
+            exported = [step[name] for step in analyze(capture) for name in names]
+            assert exported == pytest.approx([step[name] for step in raw for name in names], abs=1000, rel=0), form
+            path.unlink()

@@ -3,17 +3,17 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import compress
 from typing import TextIO
 
 import numpy as np
 
 from ...stream.columns import NEVER, NO_TIME, Array, pick
-from ...stream.engine import Engine
 from ...stream.intervals import Intervals
 from ...stream.joins import map_distinct
 from ..output import Output
 from ..overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
-from .step_windows import Windows, is_mindspore, step_windows
+from .step_windows import Windows, step_windows
 
 BUBBLE = "Bubble"
 HEADER = (
@@ -76,11 +76,11 @@ class _Totals:
 
 def write_step_trace_time(output: Output) -> Iterator[None]:
     with output.text("step_trace_time.csv") as file:
-        yield from _write(output.engine, file)
+        yield from _write(output, file)
 
 
-def _write(engine: Engine, file: TextIO) -> Iterator[None]:
-    store, mindspore = engine.store, is_mindspore(engine)
+def _write(output: Output, file: TextIO) -> Iterator[None]:
+    engine, store, mindspore = output.engine, output.store, output.is_mindspore
     skipped = int(mindspore and len(store.devices) < 2)  # MindSpore has no column for the device
     writer = csv.writer(file)
     writer.writerow(HEADER[skipped:])
@@ -103,5 +103,6 @@ def _write(engine: Engine, file: TextIO) -> Iterator[None]:
             totals.add(BUBBLE, bubbles["start"], bubbles["end"])
             yield
         numbers = windows.number.tolist() if windows else [0 if mindspore else ""]
-        for number, row in zip(numbers, totals.rows(), strict=True):
+        chosen = output.options.has_step(windows.number if windows else np.array([-1]))
+        for number, row in compress(zip(numbers, totals.rows(), strict=True), chosen):
             writer.writerow([device, number, *(f"{ns / 1000:.3f}".rstrip("0").rstrip(".") for ns in row)][skipped:])

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator
 from itertools import repeat
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged
-from ...stream.joins import groups
+from ...stream.columns import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged, pick
+from ...stream.joins import groups, map_distinct
 from ...stream.links import launching_ops
 from ...stream.results import PHASES
 from ...stream.store import Store, Timeline, lead_of
-from ...stream.table import Table
+from ...stream.table import Spans, Table
 from ..overlap import TRACKS, overlap_tracks
 from .events import Process
 from .host_layers import annotations, stored_args
+from .parts import within
 from .scopes import Scopes
+
+THREADS_PER_GROUP = 1000  # its own, and one for each plane
 
 
 class _TaskArgs(msgspec.Struct, gc=False, omit_defaults=True):
@@ -28,14 +32,29 @@ class _TaskArgs(msgspec.Struct, gc=False, omit_defaults=True):
     torch_op: str = ""
 
 
-class DeviceLayers:
-    """`framework` is None if its times cannot be set against the device's."""
+class _TransferArgs(msgspec.Struct, gc=False):
+    stream: int = msgspec.field(name="stream id")
+    task: int = msgspec.field(name="task id")
+    context: int = msgspec.field(name="context id")
+    source: int = msgspec.field(name="src rank")
+    target: int = msgspec.field(name="dst rank")
+    size: int = msgspec.field(name="size(Byte)")
+    transport: str = msgspec.field(name="transport type")
+    link: str = msgspec.field(name="link type")
+    data_type: str = msgspec.field(name="data type")
 
-    def __init__(
-        self, store: Store, timeline: Timeline, steps: Table, cann: Process, framework: Process | None, is_torch: bool
-    ) -> None:
-        self._store, self._timeline, self._steps = store, timeline, steps
-        self._cann, self._framework, self._is_torch = cann, framework, is_torch
+
+class Hosts(NamedTuple):
+    """Where arrows start. The framework is None if its times cannot be set against the device's."""
+
+    cann: Process | None
+    framework: Process | None
+
+
+class DeviceLayers:
+    def __init__(self, store: Store, timeline: Timeline, steps: Table, is_torch: bool) -> None:
+        self._store, self._timeline, self._steps, self._is_torch = store, timeline, steps, is_torch
+        self._groups: dict[str, int] = {}  # their threads
         rows = steps.between(NO_TIME, NEVER)
         self._step_ends = np.maximum.accumulate(rows["end"] - rows["offset"])
         self._offsets = np.append(rows["offset"], 0)
@@ -47,10 +66,10 @@ class DeviceLayers:
             yield
         self._offsets = np.maximum.accumulate(self._offsets)
 
-    def hardware(self, process: Process, scopes: Scopes) -> Iterator[None]:
+    def hardware(self, process: Process, hosts: Hosts, scopes: Scopes, spans: Spans) -> Iterator[None]:
         texts = self._store.strings.texts
-        for tasks in map(self._shifted, self._timeline.tasks.in_order()):
-            ops, op = self._ops(tasks)
+        for tasks in map(self._shifted, self._timeline.tasks.in_order(spans=spans)):
+            ops, op = self._ops(hosts, tasks)
             op_names = column_at(ops, "name", op, 0)
             identities = tasks["model"], texts(tasks["type"]), tasks["stream"], tasks["task"], tasks["context"]
             named = [repeat("")] * self._is_torch + [texts(op_names).tolist()]
@@ -58,38 +77,55 @@ class DeviceLayers:
             tids = process.slices(
                 "Stream {}", tasks["stream"], tasks["start"], tasks["end"], texts(tasks["name"]), args
             )
-            self._launch_flows(process, tasks, tids, ops, op)
+            self._launch_flows(process, hosts, tasks, tids, ops, op)
             is_kernel = flagged(tasks, TaskFlag.KERNEL)
             scopes.add(*(column[is_kernel] for column in (tasks["start"], tasks["end"], tasks["name"], op_names)))
             yield
         scopes.finish()
         yield from annotations(
-            self._store, process, map(self._shifted, self._timeline.instants.in_order()), "mstx stream"
+            self._store, process, map(self._shifted, self._timeline.instants.in_order(spans=spans)), "mstx stream"
         )
 
-    def collectives(self, process: Process) -> Iterator[None]:
-        strings, threads = self._store.strings, dict[str, int]()
-        for batch in map(self._shifted, self._timeline.collectives.in_order()):
+    def collectives(self, process: Process, hosts: Hosts, spans: Spans) -> Iterator[None]:
+        strings = self._store.strings
+        for batch in map(self._shifted, self._timeline.collectives.in_order(spans=spans)):
             names, group = np.unique(strings.texts(batch["group"]), return_inverse=True)
             for place, members in groups(group):
-                rows, thread = batch.take(members), threads.setdefault(names[place], len(threads) + 1)
+                rows, thread = batch.take(members), self._thread_of(names[place])
                 title = f"Group {names[place]} Communication" if names[place] else "Communication"
                 columns = np.full(len(rows), thread), rows["start"], rows["end"], strings.texts(rows["name"])
                 tids = process.slices(title, *columns, stored_args(self._store, rows["detail"]))
-                self._launch_flows(process, rows, tids, *self._ops(rows))
+                self._launch_flows(process, hosts, rows, tids, *self._ops(hosts, rows))
             yield
 
-    def overlap(self, process: Process) -> Iterator[None]:
-        for track, (start, end) in overlap_tracks(self._timeline):
+    def transfers(self, process: Process, spans: Spans) -> Iterator[None]:
+        texts = self._store.strings.texts
+        for batch in map(self._shifted, self._timeline.transfers.in_order(spans=spans)):
+            first = map_distinct(lambda group: self._thread_of(self._store.strings[group]), np.int64, batch["group"])
+            for thread, members in groups(first + 1 + batch["plane"] % (THREADS_PER_GROUP - 1)):
+                rows = batch.take(members)
+                numbers = (rows[name] for name in ("stream", "task", "context", "source", "target", "bytes"))
+                words = (texts(rows[name]) for name in ("transport", "link", "data_type"))
+                args = map(_TransferArgs, *(column.tolist() for column in (*numbers, *words)))
+                columns = np.full(len(rows), thread), rows["start"], rows["end"], texts(rows["name"])
+                process.slices(f"Plane {rows['plane'][0]}", *columns, args)
+            yield
+
+    def overlap(self, process: Process, spans: Spans) -> Iterator[None]:
+        for track, (start, end) in (found for span in spans for found in overlap_tracks(self._timeline, span)):
             offset, threads = self._offset_at(start), np.full(len(start), TRACKS.index(track) + 1)
             process.slices(track, threads, start + offset, end + offset, np.full(len(start), track, object))
             yield
         for rows in self._steps.blocks():
+            rows = pick(rows, within(rows["start"] - rows["offset"], spans))
             names = np.array([f"Step {number}" for number in rows["number"].tolist()], object)
             figures = rows[list(PHASES)].tolist()
             args = [{f"{p}_ns": ns for p, ns in zip(PHASES, row, strict=True) if ns >= 0} for row in figures]
             process.slices("Steps", np.full(len(rows), len(TRACKS) + 1), rows["start"], rows["end"], names, args)
             yield
+
+    def _thread_of(self, group: str) -> int:
+        return self._groups.setdefault(group, len(self._groups) * THREADS_PER_GROUP + 1)
 
     def _offset_at(self, times: Array) -> Array:
         offsets: Array = self._offsets[self._step_ends.searchsorted(times, "right")]
@@ -101,15 +137,16 @@ class DeviceLayers:
         rows["end"] += offset
         return rows
 
-    def _ops(self, rows: Array) -> tuple[Array, Array]:
-        if self._framework and len(self._store.ops):
+    def _ops(self, hosts: Hosts, rows: Array) -> tuple[Array, Array]:
+        if hosts.framework and len(self._store.ops):
             return launching_ops(self._store, rows)
         return self._store.ops.read(0, 0), np.full(len(rows), -1)
 
-    def _launch_flows(self, process: Process, rows: Array, tids: Array, ops: Array, op: Array) -> None:
+    def _launch_flows(self, process: Process, hosts: Hosts, rows: Array, tids: Array, ops: Array, op: Array) -> None:
         flows, target = process.events.flows, (process.pid, tids, rows["start"])
-        source = self._cann.pid, rows["thread"], rows["call"]
-        flows("HostToDevice", "HostToDevice", source, target, flagged(rows, TaskFlag.LINKED))
-        if self._framework:
-            source = self._framework.pid, column_at(ops, "thread", op, 0), column_at(ops, "start", op, 0)
+        if hosts.cann:
+            source = hosts.cann.pid, rows["thread"], rows["call"]
+            flows("HostToDevice", "HostToDevice", source, target, flagged(rows, TaskFlag.LINKED))
+        if hosts.framework:
+            source = hosts.framework.pid, column_at(ops, "thread", op, 0), column_at(ops, "start", op, 0)
             flows("torch_to_npu" if self._is_torch else "mindspore_to_npu", "async_npu", source, target, op >= 0)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import repeat
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import msgspec
 import numpy as np
 
 from ...stream.columns import Array
 from ...stream.joins import groups
+from ...stream.table import ALWAYS, Spans
 from .lanes import Lanes
+from .parts import within
 
 FIRST_EXTRA_THREAD = 1 << 30  # above any Linux thread id
 
@@ -55,9 +57,15 @@ class _FlowEnd(_FlowStart, tag="f"):
 
 
 class Events:
-    """Times count from `base_ns`. With `vendor`, the file is a bare array whose times are epoch strings."""
+    """Times count from `base_ns`. With `vendor`, the file is a bare array whose times are epoch strings.
 
-    def __init__(self, file: BinaryIO, base_ns: int | None, vendor: bool) -> None:
+    `host` is the part of the host's time that the file holds.
+    """
+
+    def __init__(
+        self, file: IO[bytes], base_ns: int | None, vendor: bool, indent: bool = False, host: Spans = ALWAYS
+    ) -> None:
+        self.host, self._indent = host, indent
         self._file, self._vendor, self._base_ns = file, vendor, base_ns or 0
         self._encoder, self._buffer = msgspec.json.Encoder(), bytearray()
         self._separator = b"["
@@ -73,8 +81,10 @@ class Events:
         if batch := list(events):
             self._encoder.encode_into(batch, self._buffer)
             self._file.write(self._separator)
-            self._file.write(memoryview(self._buffer)[1:-1])
-            self._separator = b",\n"
+            self._file.write(
+                memoryview(msgspec.json.format(self._buffer) if self._indent else self._buffer)[1 : -1 - self._indent]
+            )
+            self._separator = b"," if self._indent else b",\n"
 
     def describe(self, kind: str, pid: int, tid: int, **args: object) -> None:
         self.write([{"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args}])
@@ -91,9 +101,9 @@ class Events:
         self._extra_threads += 1
         return FIRST_EXTRA_THREAD + self._extra_threads
 
-    def flows(self, name: str, category: str, source: "Ends", target: "Ends", wanted: Array) -> None:
+    def flows(self, name: str, category: str, source: "Ends", target: "Ends", wanted: Array, shift: int = 0) -> None:
         """Perfetto drops a flow that runs backward without a word, so none is written."""
-        wanted = np.flatnonzero(wanted & (source[2] <= target[2]))
+        wanted = np.flatnonzero(wanted & (source[2] <= target[2]) & within(source[2] - shift, self.host))
         identities = range(self._flows + 1, self._flows + 1 + len(wanted))
         self._flows += len(wanted)
         for kind, (pid, tid, time) in ((_FlowStart, source), (_FlowEnd, target)):
@@ -133,7 +143,8 @@ class Process:
         return tids
 
     def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
-        if len(times):
+        if (kept := within(times, self.events.host)).any():
+            times, values = times[kept], {key: each[kept] for key, each in values.items()}
             self._tid("", 0, 0)
             args = (
                 dict(zip(values, row, strict=True)) for row in zip(*(v.tolist() for v in values.values()), strict=True)

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ...stream.columns import Array, OpKind, column_at
+from ...stream.columns import Array, OpKind, column_at, pick
 from ...stream.joins import distinct_values, map_distinct
 from ...stream.links import senders_of
 from ...stream.store import Store
+from ...stream.table import Spans
 from .events import FIRST_EXTRA_THREAD, Process
+from .parts import within
 from .scopes import Scopes
 
 ANNOTATION_THREADS = FIRST_EXTRA_THREAD * 3 // 2
@@ -24,10 +26,10 @@ def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None
     return list(map(args.__getitem__, inverse.tolist()))
 
 
-def framework_layer(store: Store, process: Process, is_torch: bool, shift: int) -> Iterator[None]:
+def framework_layer(store: Store, process: Process, is_torch: bool, shift: int, spans: Spans) -> Iterator[None]:
     categories = np.array([_CATEGORIES.get(kind, "cpu_op" if is_torch else None) for kind in OpKind], object)
     flow = ("enqueue_to_dequeue", "async_task_queue") if is_torch else ("mindspore_to_self", "async_mindspore")
-    for ops in store.ops.in_order(store.queue_ops, store.pauses):
+    for ops in store.ops.in_order(store.queue_ops, store.pauses, store.frames, spans=spans):
         start, names = ops["start"] + shift, store.strings.texts(ops["name"])
         args = _torch_args(store, ops) if is_torch else stored_args(store, ops["detail"])
         cats = categories[ops["kind"]].tolist()
@@ -35,7 +37,7 @@ def framework_layer(store: Store, process: Process, is_torch: bool, shift: int) 
         receives = np.flatnonzero((ops["flow"] >= 0) & (ops["kind"] != OpKind.SEND) & (ops["kind"] != OpKind.ENQUEUE))
         senders, sender = senders_of(store, ops.take(receives))
         source = process.pid, column_at(senders, "thread", sender, 0), column_at(senders, "start", sender, 0) + shift
-        process.events.flows(*flow, source, (process.pid, tids[receives], start[receives]), sender >= 0)
+        process.events.flows(*flow, source, (process.pid, tids[receives], start[receives]), sender >= 0, shift)
         yield
 
 
@@ -49,20 +51,25 @@ def _torch_args(store: Store, ops: Array) -> list[object]:
     return found
 
 
-def cpu_layer(store: Store, process: Process, scopes: Scopes) -> Iterator[None]:
-    for rows in store.cpu_kernels.in_order():
+def cpu_layer(store: Store, process: Process, scopes: Scopes, spans: Spans) -> Iterator[None]:
+    for rows in store.cpu_kernels.in_order(spans=spans):
         process.slices("Thread {}", rows["thread"], rows["start"], rows["end"], store.strings.texts(rows["name"]))
         scopes.add(rows["start"], rows["end"], rows["name"], np.zeros_like(rows["name"]))
         yield
     scopes.finish()
 
 
-def cann_layer(store: Store, process: Process) -> Iterator[None]:
-    for rows in store.calls():
+def cann_layer(store: Store, process: Process, level: int, spans: Spans) -> Iterator[None]:
+    for rows in store.calls() if level else ():
+        rows = pick(rows, within(rows["start"], spans))
+        if level < 2:
+            rows = pick(
+                rows, map_distinct(lambda name: not store.strings[name].startswith("Runtime@"), bool, rows["name"])
+            )
         names, args = store.strings.texts(rows["name"]), stored_args(store, rows["detail"])
         process.slices("Thread {}", rows["thread"], rows["start"], rows["end"], names, args)
         yield
-    yield from annotations(store, process, store.annotations.in_order(), "mstx")
+    yield from annotations(store, process, store.annotations.in_order(spans=spans), "mstx")
 
 
 def annotations(store: Store, process: Process, batches: Iterator[Array], title: str) -> Iterator[None]:

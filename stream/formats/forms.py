@@ -5,13 +5,14 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from . import exports, framework, legacy, memory
+from . import exports, framework, legacy, memory, record_shapes
 from .form import Form, Part
 from .msprof import reader as msprof
 from .msprof import side_forms
 
 FORMS: tuple[Form, ...] = (
     *side_forms.FORMS,
+    record_shapes.FORM,
     *memory.RAW_FORMS,
     *legacy.RAW_FORMS,
     *exports.FORMS,

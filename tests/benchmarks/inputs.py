@@ -5,13 +5,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
 from stepwatch.stream.simulator import Job, Write, simulate
+from support.traces import load, write_repeated
 
 BUSY = {"stages": 1, "replicas": 1, "layers": 8, "microbatches": 4, "kernel_ns": 30_000, "run_ahead": 1}
 SIMULATED = {
     "mindspore-1gb": Job(**BUSY, steps=2400),
     "torch-level1": Job(**BUSY, steps=150, framework="torch", level=1, details=True),
     "device-only": Job(**BUSY, steps=600, framework="none", marks="device"),
+}
+# Real traces, and the name and megabytes of each when it is repeated.
+EXPORTED = {
+    "pt-2rank-level1/text/rank0*/*/trace_view.json": ("trace-view-2gb/trace_view.json", 2000),
+    "pt-5step/*/*/trace_view.json": ("trace-view-5step/trace_view.json", 300),
+    "qwen-910b-level0/expected/analyser*/msprof.json.gz": ("msprof-json/msprof_1.json", 300),
+    "kineto-gpu/*.json.gz": ("kineto/rank0.json", 300),
 }
 
 
@@ -30,6 +40,9 @@ def make(folder):
                 subprocess.run(
                     [sys.executable, tools / "repeat_msprof.py", qwen, target / "PROF_1", str(times)], check=True
                 )
+        for pattern, (name, megabytes) in EXPORTED.items():
+            if not (folder / name).exists():
+                write_repeated(load(next(Path(captures).glob(pattern))), folder / name, megabytes)
         if (python := os.environ.get("STEPWATCH_MINDSPORE")) and not (target := folder / "mindspore-cpu").exists():
             options = (
                 "--op-range --handler raw --net mlp --wait 0 --warmup 0 --active 6000 --repeat 1 --steps 6000 --sleep 0"

@@ -75,7 +75,9 @@ class Results:
         return timed
 
     def slices(self, layer):
-        return [event for event in self.events() if event["layer"] == layer and event["ph"] in "Xi"]
+        """Without the single tasks of collectives."""
+        own = (event for event in self.events() if event["layer"] == layer and event["ph"] in "Xi")
+        return [event for event in own if "link type" not in event.get("args", ())]
 
 
 def read_csv(path):

@@ -2,11 +2,9 @@
 
 import io
 from collections import defaultdict, deque
-from itertools import chain
 
-from stepwatch.exporters import tables
+from stepwatch.exporters.final_files import write_all
 from stepwatch.exporters.output import Options, Output
-from stepwatch.exporters.trace import write_trace
 from stepwatch.stream.engine import Engine, Settings
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import TrueStep, Write, simulate
@@ -83,6 +81,5 @@ def final_files(engine):
     """The contents of each, by name."""
     files = defaultdict(_Kept)
     output = Output(engine, Options(), files.__getitem__)
-    for _ in chain(write_trace(engine, files["trace_view.json"]), *(writer.write(output) for writer in tables.WRITERS)):
-        pass
+    deque(write_all(output), 0)
     return {name: file.getvalue() for name, file in files.items()}

@@ -20,7 +20,7 @@ FORMS = (
         "profiler_db",
         rf"ascend_(?:pytorch|mindspore)_profiler{_RANK}\.db",
         "ascend_pytorch_profiler.db",
-        Part.HOST | Part.DEVICE | Part.KERNELS | MEMORY,
+        TIMELINE | Part.KERNELS | MEMORY,
         query=read_database,
         makes_capture=True,
         suffix=".db",

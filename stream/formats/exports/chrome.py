@@ -54,7 +54,8 @@ class EventSplitter(Generic[E]):
         if data is None:
             yield self._read(b"", final=True)
             if not (self.is_closed or self._is_abandoned):
-                where = (
+                where = "" if self._is_open or not self._carry.strip() else "with no traceEvents"
+                where = where or (
                     "inside an event" if self._carry.strip(b", \t\r\n") and self._is_open else "before its events do"
                 )
                 self._report(len(self._carry), f"the file ends {where}", Damage.TORN_TAIL)

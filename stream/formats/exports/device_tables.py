@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import NO_TIME, TRANSFER, Array, TaskFlag, convert
+from ...columns import NO_TIME, TRANSFER, UNSET, Array, TaskFlag, convert, pick
 from ...joins import groups, map_distinct
 from ...op_types import TENSOR_COLUMNS, kernel_flags
 from ...sorter import Sorter
@@ -14,7 +14,7 @@ from ..msprof.vocabulary import LEVELS
 from ..sql import Tables
 from ..text import MISSING
 from .counter_table import read_counters
-from .rows import classify_collectives, describe_collective, task_flags
+from .rows import classify_collectives, describe_collective, runs_on_core, task_flags
 
 _TIMES = {"start": "TASK.startNs", "end": "TASK.endNs", "device": "TASK.deviceId"}
 _IDS = {"stream": "streamId", "task": "taskId", "context": "contextId"}
@@ -69,7 +69,7 @@ def _tasks(target: Target, tables: Tables) -> Iterator[None]:
 
     def name(task_type: int, name: int, op_type: int, core: int) -> tuple[int, int, int, int]:
         kind, text = tables.text(task_type), tables.text(name)
-        flags = kernel_flags(text) if text else task_flags(kind, kind) & ~(TaskFlag.COMPUTE | TaskFlag.UNNAMED)
+        flags = kernel_flags(text) if text else task_flags(kind, kind)
         flags |= TaskFlag.AI_CORE * (kind == "AI_CORE")
         return (
             strings.intern(text or kind),
@@ -94,6 +94,10 @@ def _tasks(target: Target, tables: Tables) -> Iterator[None]:
         tasks["name"], tasks["type"], tasks["op_type"], tasks["flags"] = names.reshape(-1, 4).T
         keys = "op_type", "blocks", "mix_blocks", "opState", "hf32Eligible", *_TENSORS
         tasks["detail"] = map_distinct(describe, np.uint32, *(rows[key] for key in keys))
+        # A task on a core that was launched but has no name only encloses the subtasks that have one.
+        on_core = map_distinct(lambda kind: runs_on_core(tables.text(kind)), bool, rows["task_type"])
+        shown = ~on_core | (rows["name"] >= 0) | (rows["link"] < 0) | (rows["context"] != UNSET)
+        tasks, rows = pick(tasks, shown), pick(rows, shown)
         for device, members in _by_device(rows):
             target.staging.device(device).tasks.add(tasks.take(members))
         yield

@@ -112,7 +112,6 @@ _BY_CATEGORY = {
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Sort.GPU_CALL),
     **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), Sort.GPU_TASK),
 }
-_MEANING = attrgetter("pid", "tid", "cat", "name", "args.task_type", "args.item", "args.transport", "args.count")
 _OP_DETAILS = SHAPES, TYPES, STACK, MODULES, SCALARS, FLOPS
 _NUMBER = re.compile(r"-?[0-9]{1,40}")
 
@@ -134,7 +133,7 @@ def integers(events: Sequence[Any], name: str, missing: int) -> Array:
 
 def _starts(events: Sequence[Event]) -> Array:
     """NO_TIME where there is none."""
-    times: list[Any] = list(map(attrgetter("ts"), events))
+    times: list[Any] = [event.ts for event in events]
     kinds = set(map(type, times))
     if kinds == {str} and (exact := fixed_point(times, 1000)) is not None:
         return exact
@@ -202,19 +201,24 @@ class Columns:
 
     def _slices(self, events: list[Event]) -> tuple[Array, Array]:
         rows = np.zeros(len(events), EVENT)
-        meanings = np.fromiter(map(self._meanings.__getitem__, map(_MEANING, events)), np.intp, len(events))
+        known = self._meanings
+        meanings = np.fromiter(
+            [known[e.pid, e.tid, e.cat, e.name, (a := e.args).task_type, a.item, a.transport, a.count] for e in events],
+            np.intp,
+            len(events),
+        )
         if self._new_meanings:
             self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
             self._new_meanings.clear()
         rows["lane"], rows["name"], rows["detail"], sorts = self._table[meanings].T
         rows["start"] = _starts(events)
-        durations = _nanoseconds(np.fromiter(map(attrgetter("dur"), events), float, len(events)))
+        durations = _nanoseconds(np.fromiter([event.dur for event in events], float, len(events)))
         rows["end"] = np.where(durations == NO_TIME, NO_TIME, rows["start"] + durations.clip(min=0))
         rows["link"], rows["number"], rows["model"] = -1, -1, UNSET
         transfers = np.zeros(0, DETAILED_TRANSFER)
         for sort in (np.flatnonzero(np.bincount(sorts)[1:]) + 1).tolist():
             own = sorts == sort
-            args = list(map(attrgetter("args"), compress(events, own.tolist())))
+            args = [event.args for event in compress(events, own.tolist())]
             if sort == Sort.TRANSFER:
                 transfers = self._transfers(args)
             for column, values in self._details(Sort(sort), args).items():

@@ -21,11 +21,11 @@ _TIMES = {"start": "startNs", "end": "endNs"}
 
 def read_framework(target: Target, tables: Tables) -> Iterator[None]:
     staging, store = target.staging, target.store
-    frames, pauses, has_marks = Sorter(store.spool, OP), Sorter(store.spool, OP), False
+    frames, pauses = Sorter(store.spool, OP), Sorter(store.spool, OP)
     if "PYTORCH_API" in tables.names:
         staging.framework = "torch_npu"
     for ops in _ops(target, tables):
-        has_marks |= bool((ops["kind"] == OpKind.MARK).any())
+        staging.has_marks |= bool((ops["kind"] == OpKind.MARK).any())
         staging.ops.add(ops)
         yield
     source = "PYTORCH_API a LEFT JOIN CONNECTION_IDS c ON c.id = a.connectionId"
@@ -45,11 +45,12 @@ def read_framework(target: Target, tables: Tables) -> Iterator[None]:
         ops = _ranges(tables, rows, OpKind.GC)
         ops["name"] = store.strings.intern("GC")
         pauses.add(ops)
-    for rows in () if has_marks else tables.integers("STEP_TIME", **_TIMES, thread="0", name="-1", step="id"):
+    for rows in () if staging.has_marks else tables.integers("STEP_TIME", **_TIMES, thread="0", name="-1", step="id"):
         marks = _ranges(tables, rows, OpKind.MARK)
         marks["number"] = tables.timed(rows)["step"]
         marks["name"] = [store.strings.intern(f"ProfilerStep#{step}") for step in marks["number"].tolist()]
         staging.ops.add(marks)
+        staging.has_marks = True
     for sorter, table in ((frames, store.frames), (pauses, store.pauses)):
         for ops in sorter.batches():
             table.append(ops)

@@ -54,6 +54,7 @@ def _collective_type(text: str) -> str | None:
 class KinetoLanes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._strings, self._store = lanes, lanes.strings, lanes.target.store
+        self._store.dialect.is_gpu |= lanes.has_gpu
         self._nccl = Sorter(self._store.spool, EVENT)  # `model` is the device, and `thread` the stream
         self._requests = Table(self._store.spool, SPAN)  # the `nccl:` ranges, which say what a kernel is for
 

@@ -27,6 +27,10 @@ def classify_ops(ops: Array, strings: Strings) -> None:
     np.copyto(ops["number"], numbers, where=kinds == OpKind.MARK)
 
 
+def runs_on_core(task_type: str) -> bool:
+    return bool(_ON_CORES.fullmatch(task_type))
+
+
 @lru_cache(4096)
 def task_flags(name: str, task_type: str) -> int:
     """A task that the host has no record of is named after its type."""

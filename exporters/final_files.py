@@ -1,0 +1,17 @@
+"""Everything in ASCEND_PROFILER_OUTPUT."""
+
+from collections.abc import Iterator
+
+from . import tables
+from .output import Output, Writer
+from .tables.passed_on import pass_on
+from .trace import write_trace
+
+WRITERS = Writer("trace_view", write_trace), *tables.WRITERS
+
+
+def write_all(output: Output) -> Iterator[None]:
+    for writer in WRITERS:
+        if output.options.has_file(writer.name):
+            yield from writer.write(output)
+    yield from pass_on(output)

@@ -1,0 +1,31 @@
+"""api_statistic.csv: the time of CANN's calls, by level and name."""
+
+from collections.abc import Iterator
+
+from ...stream.columns import pick
+from ..output import Output
+from .statistics import Statistics
+
+HEADER = "Device_id", "Level", "API Name", "Time(us)", "Count", "Avg(us)", "Min(us)", "Max(us)", "Variance"
+_LEVELS = {"AscendCL": "acl"}
+
+
+def write_api_statistic(output: Output) -> Iterator[None]:
+    strings, statistics = output.store.strings, Statistics()
+
+    def label(name: int, detail: int) -> tuple[str, str]:
+        level, _, call = strings[name].rpartition("@")
+        # These say only which stream a collective's task is on; the item says what it is.
+        if call in ("master", "slave"):
+            call = str(strings.fields(detail).get("item_id", call))
+        return _LEVELS.get(level, level.lower() or "runtime"), call
+
+    for calls in output.store.calls() if output.options.level else ():
+        calls = pick(calls, output.holds(calls["start"]))
+        statistics.add(label, (calls["name"], calls["detail"]), calls["end"] - calls["start"])
+        yield
+    if statistics.by_label:
+        with output.csv("api_statistic.csv", HEADER) as write:
+            for (level, name), each in sorted(statistics.by_label.items()):
+                total, *others = (round(ns / 1000, 3) for ns in (each.total, each.mean, each.least, each.most))
+                write([("host", level, name, total, each.count, *others, round(each.variance / 10**6, 3))])

@@ -1,0 +1,119 @@
+"""operator_details.csv: each torch op's own time and its children's, on both sides. MindSpore's has only shapes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...stream.columns import NEVER, NO_TIME, Array, OpKind, TaskFlag, columns, convert, flagged, join, pick
+from ...stream.formats.op_range import SHAPES, STACK
+from ...stream.formats.record_shapes import RECORD_SHAPES
+from ...stream.joins import groups, innermost, map_distinct, parents
+from ...stream.links import origins
+from ...stream.sorter import Sorter
+from ...stream.store import Store
+from ...stream.table import Table, slices
+from ..output import Output, cells, filled, microseconds
+
+_TIMES = "Self Duration(us)", "Total Duration(us)"
+HEADER = (
+    *("Name", "Input Shapes", "Call Stack"),
+    *(f"{side} {time}" for side in ("Host", "Device") for time in _TIMES),
+    *(f"Device {time} Duration With AICore(us)" for time in ("Self", "Total")),
+)
+_WORK = columns(i8="start end device core", u4="thread")  # a task's time, at the moment that it was asked for
+_OPERATOR = columns(i8="start end children self_device device self_core core", u4="thread name detail", u1="kind")
+
+
+def write_operator_details(output: Output) -> Iterator[None]:
+    store = output.store
+    if isinstance(shapes := store.extras.get(RECORD_SHAPES), Table):
+        yield from _write_shapes(output, shapes)
+    if output.is_mindspore or not len(store.ops) or not (store.clock and store.clock.timed):
+        return
+    work, finished = Table(store.spool, _WORK), Sorter(store.spool, _OPERATOR)
+    yield from _find_work(store, work)
+    unfinished = np.zeros(0, _OPERATOR)
+    for low, high in slices(NO_TIME + 1, NEVER, store.ops, work):
+        begun = store.ops.starting(low, high)
+        ops = join((unfinished, convert(pick(begun, begun["kind"] <= OpKind.DATA_WAIT), _OPERATOR)), _OPERATOR)
+        _add_up(ops, len(unfinished), work.starting(low, high))
+        unfinished = pick(ops, ops["end"] >= high)
+        finished.add(pick(ops, (ops["end"] < high) & output.holds(ops["start"])))
+        yield
+    with output.text("operator_details.csv") as file:
+        file.write(cells(*HEADER) + "\r\n")
+        for ops in finished.batches():
+            total = ops["end"] - ops["start"]
+            times = (
+                (total - ops["children"]).clip(min=0),
+                total,
+                *(ops[name] for name in ("self_device", "device", "self_core", "core")),
+            )
+            texts = map_distinct(lambda name, detail: _texts(store, name, detail), object, ops["name"], ops["detail"])
+            file.write(filled("%s" + ",%d.%03d" * len(times) + "\r\n", [texts, *microseconds(*times)]))
+            yield
+
+
+def _write_shapes(output: Output, shapes: Table) -> Iterator[None]:
+    texts = output.store.strings
+    with output.text("operator_details.csv") as file:
+        file.write(cells(*HEADER[:2]) + "\r\n")
+        for rows in shapes.blocks():
+            lines = map_distinct(
+                lambda name, dims: cells(texts[name], texts[dims]), object, rows["name"], rows["detail"]
+            )
+            file.write(filled("%s\r\n", [lines]))
+            yield
+
+
+def _texts(store: Store, name: int, detail: int) -> str:
+    fields = store.strings.fields(detail)
+    return cells(store.strings[name], *(str(fields.get(key, "")).replace(";", ";\r\n") for key in (SHAPES, STACK)))
+
+
+def _find_work(store: Store, work: Table) -> Iterator[None]:
+    by_time = Sorter(store.spool, _WORK)
+    for timeline in filter(store.is_aligned, store.devices.values()):
+        for table in (timeline.tasks, timeline.collectives):
+            for rows in table.blocks():
+                rows = pick(rows, rows["launch"] != NO_TIME)
+                if table is timeline.tasks:
+                    rows = pick(rows, flagged(rows, TaskFlag.KERNEL) | _is_copy(store, rows))
+                found = np.zeros(len(rows), _WORK)
+                found["start"], found["thread"] = origins(store, rows)
+                found["end"], found["device"] = found["start"], rows["end"] - rows["start"]
+                if table is timeline.tasks:
+                    on_core = map_distinct(lambda core: store.strings[core] == "AI_CORE", bool, rows["type"])
+                    found["core"] = found["device"] * (on_core | flagged(rows, TaskFlag.AI_CORE))
+                by_time.add(found)
+                yield
+    for rows in by_time.batches():
+        work.append(rows)
+
+
+def _is_copy(store: Store, tasks: Array) -> Array:
+    copies: Array = map_distinct(
+        lambda name: store.strings[name].upper().startswith(("MEMCPY", "MEMSET")), bool, tasks["name"]
+    )
+    return copies & ~flagged(tasks, TaskFlag.COLLECTIVE)
+
+
+def _add_up(ops: Array, carried: int, work: Array) -> None:
+    """The first `carried` ops began earlier, and have been added to their parents."""
+    asker = innermost(ops, work["thread"], work["start"])
+    for column in ("device", "core"):
+        np.add.at(ops[f"self_{column}"], asker[asker >= 0], work[column][asker >= 0])
+    asked = dict(groups(work["thread"]))
+    for thread, own in groups(ops["thread"]):
+        parent = parents(ops["end"][own])
+        children = (parent >= 0) & (own >= carried)
+        np.add.at(ops["children"], own[parent[children]], (ops["end"] - ops["start"])[own[children]])
+        if thread in asked:
+            tasks = work.take(asked[thread])
+            first, stop = (
+                tasks["start"].searchsorted(ops["start"][own]),
+                tasks["start"].searchsorted(ops["end"][own], "right"),
+            )
+            for column in ("device", "core"):
+                totals = np.append(0, np.cumsum(tasks[column]))
+                ops[column][own] += totals[stop] - totals[first]
