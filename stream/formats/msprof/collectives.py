@@ -7,14 +7,15 @@ from ...strings import Strings
 from .kernel_names import Role
 from .matching import Matcher, has_role
 from .operators import Operators
+from .transfers import Transfers
 
 _OPEN = columns(i8="start end launch call serial replay", u4="thread", u2="flags role")
 
 
 class Collectives:
-    def __init__(self, operators: Operators, strings: Strings) -> None:
+    def __init__(self, operators: Operators, strings: Strings, transfers: Transfers) -> None:
         self.open = np.zeros(0, _OPEN)
-        self._operators, self._strings = operators, strings
+        self._operators, self._strings, self._transfers = operators, strings, transfers
 
     def add(self, tasks: Array, replay_numbers: Array) -> None:
         is_master = has_role(tasks, Role.MASTER)
@@ -46,6 +47,7 @@ class Collectives:
         collectives["flags"] = collectives["flags"] & TaskFlag.BUBBLE | done["flags"] & TaskFlag.LINKED
         stems = zip(self._strings.texts(collectives["name"]).tolist(), done["replay"].tolist(), strict=True)
         collectives["name"] = [self._strings.intern(f"{stem}_{replay}") for stem, replay in stems]
+        self._transfers.add_collectives(collectives, done["serial"], done["replay"])
         return collectives
 
     @staticmethod

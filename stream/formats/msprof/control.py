@@ -20,6 +20,13 @@ class _Cpu(msgspec.Struct):
 
 class _Device(msgspec.Struct):
     hwts_frequency: float | str = ""
+    aic_frequency: float | str = ""
+    ai_core_num: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+    aiv_num: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+
+    @property
+    def core_mhz(self) -> float | None:
+        return _mhz(self.aic_frequency)
 
 
 class Info(msgspec.Struct):
@@ -53,9 +60,14 @@ class _End(msgspec.Struct):
     unix_us: int | str = msgspec.field(default="", name="collectionTimeEnd")
 
 
-class _Sample(msgspec.Struct):
+class Sample(msgspec.Struct):
     stars_acsq_task: str = ""
     hwts_log: str = ""
+    ai_core_profiling_mode: str = ""
+    ai_core_metrics: str = ""
+    ai_core_profiling_events: str = ""
+    aiv_metrics: str = ""
+    aiv_profiling_events: str = ""
 
 
 def _mhz(stated: float | str) -> float | None:
@@ -78,6 +90,7 @@ class Control:
     def __init__(self, documents: Documents, folder: str, device: int | None) -> None:
         self._documents, self._folder, self._device = documents, folder, device
         self.info: Info | None = None
+        self.sample = Sample()
         self.clock: Clock | None = None
         self.start_ns, self.end_ns = 0, NEVER
         self.is_whole = False  # nothing more will be fed
@@ -89,8 +102,8 @@ class Control:
 
     def refresh(self) -> None:
         self.info = self._documents.json(self.path("info.json"), Info)
-        sample = self._documents.json(self.path("sample.json"), _Sample) or _Sample()
-        self.records_tasks = "on" in (sample.stars_acsq_task, sample.hwts_log)
+        self.sample = self._documents.json(self.path("sample.json"), Sample) or Sample()
+        self.records_tasks = "on" in (self.sample.stars_acsq_task, self.sample.hwts_log)
         end = self._documents.json(self.path("end_info"), _End)
         self.ended = end is not None
         self.end_ns = int(end.unix_us) * 1000 if end and re.fullmatch("[0-9]{16}", str(end.unix_us)) else NEVER

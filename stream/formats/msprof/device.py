@@ -30,8 +30,9 @@ class Device:
         self.timeline = store.device(number)
         self._host, self._store = host, store
         self._queue = host.launches.of(number)
+        self.transfers = host.launches.transfers[number]
         self._matcher = Matcher(self._queue, store.strings, host.records.is_v6)
-        self._collectives = Collectives(host.operators, store.strings)
+        self._collectives = Collectives(host.operators, store.strings, self.transfers)
         self._fused = FusedOperators(host.records, host.operators, store.strings, number)
         self._undecided = np.zeros(0, RUN)
         self._long_received = Delayed(DUE_SECONDS)
@@ -91,6 +92,7 @@ class Device:
         unfinished = join((self._undecided, self.log.running), RUN)
         self.timeline.add_collectives(self._fused.take(tasks, replay_numbers, unfinished["start"].min(initial=NEVER)))
         self._collectives.add(tasks, replay_numbers)
+        self.transfers.add_ran(tasks, replay_numbers)
         self.timeline.add_tasks(convert(tasks, TASK))
         return count > 0
 

@@ -26,7 +26,9 @@ NODE_INFO = columns(i8="start end", u8="op op_type", u4="thread core blocks hf32
 TENSOR_INFO = columns(i8="start end", u8="op", u4="thread tensors")
 CONTEXT = columns(i8="start end", u8="op", u4="thread context")
 HCCL_OP = columns(i8="start end", u8="algorithm count group", u4="thread", u1="data_type")
-HCCL_TASK = columns(i8="start end", u8="group", u4="thread")
+HCCL_TASK = columns(
+    i8="start end", u8="item group notify bytes", u4="thread source target plane context data_type link transport rdma"
+)
 CAPTURED_STREAM = columns(i8="start end", u4="destroyed stream original model device")
 CAPTURED_OP = columns(i8="start end key", u8="op op_type", u4="core blocks hf32 tensors", u1="static")
 
@@ -49,7 +51,21 @@ _NODE_INFO = host_layout(
 _TENSOR_INFO = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), entries=(36, ("<u4", (5, ENTRY))))
 _CONTEXT = host_layout(256, op=(24, "<u8"), count=(32, "<u4"), contexts=(36, ("<u4", 55)))
 _HCCL_OP = host_layout(64, data_type=(25, "u1"), algorithm=(26, "<u8"), count=(34, "<u8"), group=(42, "<u8"))
-_HCCL_TASK = host_layout(256, group=(40, "<u8"))
+_HCCL_TASK = host_layout(
+    256,
+    item=(24, "<u8"),
+    group=(40, "<u8"),
+    source=(48, "<u4"),
+    target=(52, "<u4"),
+    plane=(64, "<u4"),
+    context=(68, "<u4"),
+    notify=(72, "<u8"),
+    bytes=(112, "<u8"),
+    data_type=(124, "<u4"),
+    link=(128, "<u4"),
+    transport=(132, "<u4"),
+    rdma=(136, "<u4"),
+)
 _CAPTURED_STREAM = host_layout(
     64, destroyed=(24, "<u2"), stream=(26, "<u2"), original=(28, "<u2"), model=(30, "<u2"), device=(32, "<u2")
 )

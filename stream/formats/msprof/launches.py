@@ -30,6 +30,7 @@ from .host_records import DISORDER_NS, HostRecords, task_key
 from .kernel_names import KernelNames, Notes, Role, role_of
 from .launch_queue import LAUNCHED, LaunchQueue
 from .operators import Operators
+from .transfers import Transfers
 from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_STEP_INFO, RUNTIME
 
 BATCH_ROWS = 8192
@@ -65,6 +66,7 @@ class _Spans(NamedTuple):
 class Launches:
     def __init__(self, host: HostRecords, store: Store, operators: Operators) -> None:
         self.devices: dict[int, LaunchQueue] = {}
+        self.transfers: dict[int, Transfers] = {}
         self.horizon = NO_TIME  # every launch before this has been resolved
         self.progress = NO_TIME
         self.is_whole = False
@@ -84,6 +86,7 @@ class Launches:
     def of(self, device: int) -> LaunchQueue:
         if device not in self.devices:
             self.devices[device] = LaunchQueue(self._store.spool)
+            self.transfers[device] = Transfers(self._host, self._store.spool)
         return self.devices[device]
 
     def caught_up(self, now: float) -> None:
@@ -151,7 +154,9 @@ class Launches:
                 spans.calls, spans.node[members], tasks.take(members), rows["device"][members]
             )
         for device, own in groups(rows["device"]):
-            self.of(device).append(tasks if len(own) == len(tasks) else tasks.take(own))
+            launched = tasks if len(own) == len(tasks) else tasks.take(own)
+            self.of(device).append(launched)
+            self.transfers[device].add_launched(launched, spans.calls, spans.hccl[own])
             self.of(device).contexts.append(pick(subtasks, rows["device"][parents] == device))
         return count
 

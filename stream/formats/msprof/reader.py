@@ -75,6 +75,10 @@ class ProfReader:
         return bool(self.inboxes) or self.expects_devices
 
     @property
+    def wide_streams(self) -> bool:
+        return bool(self._host and self._host.records.wide_streams)
+
+    @property
     def call_extent(self) -> tuple[int, int]:
         if self._host is None or not self._store.call_count:
             return NEVER, NO_TIME
@@ -244,6 +248,7 @@ class ProfReader:
                 device.log.read(None, wide=False)
             while device.give_up():
                 yield
+            yield from device.transfers.finish(self._store, device.timeline)
             self._report_absent_streams(device.timeline)
             if not self.ended:
                 device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)

@@ -12,13 +12,13 @@ from ...problems import Damage
 HOST_MAGIC = 0x5A5A
 
 
-def layout(size: int, **fields: tuple[int, Any]) -> np.dtype[Any]:
+def layout(size: int, /, **fields: tuple[int, Any]) -> np.dtype[Any]:
     """A record type from `name=(offset, type)`. It needs `magic` and `time` to be read by a RecordReader."""
     offsets, formats = zip(*fields.values(), strict=True)
     return np.dtype({"names": list(fields), "formats": list(formats), "offsets": list(offsets), "itemsize": size})
 
 
-def host_layout(size: int, **fields: tuple[int, Any]) -> np.dtype[Any]:
+def host_layout(size: int, /, **fields: tuple[int, Any]) -> np.dtype[Any]:
     header = {"magic": (0, "<u2"), "level": (2, "<u2"), "type": (4, "<u4"), "thread": (8, "<u4"), "time": (16, "<i8")}
     return layout(size, **(header | fields))
 

@@ -1,3 +1,8 @@
-from ..form import Form
+"""The files of a PROF folder that have no bearing on steps, and so are read once, after its live streams."""
 
-FORMS: tuple[Form, ...] = ()
+from ..form import Form
+from . import core_counters
+
+FORMS: tuple[Form, ...] = (
+    Form("ai_core_counters", core_counters.NAMES, "ffts_profile.data.*", read=core_counters.read_counters, is_raw=True),
+)
