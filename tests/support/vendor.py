@@ -2,6 +2,7 @@
 
 STEPWATCH_MSPROF: an executable that behaves like `analysis/msprof/msprof.py` of Ascend/msprof, with its native module.
 STEPWATCH_TORCH_NPU: a folder that holds the `torch_npu/profiler` and `torch_npu/utils` sources of a torch-npu wheel.
+STEPWATCH_MSPROF_ANALYZE: the `msprof-analyze` program, from the package of that name.
 """
 
 import csv
@@ -19,6 +20,18 @@ from unittest import mock
 import pytest
 
 TIMEOUT_S = 600
+_MINDSPORE_BY_STEP = """
+import json, pathlib, sys
+from mindspore.profiler.analysis.viewer.ascend_communication_viewer import AscendCommunicationViewer
+folder = pathlib.Path(sys.argv[1])
+paths = dict.fromkeys(("ascend_profiler_output_path", "msprof_analyze_output_path", "ascend_ms_dir"), str(folder))
+viewer = AscendCommunicationViewer(**paths)
+windows = json.loads((folder / "windows.json").read_text())
+viewer._update_step_list({str(number): (start / 1000, end / 1000) for number, start, end in windows})
+viewer._generate_communication()
+viewer._generate_matrix()
+(folder / "result.json").write_text(json.dumps([viewer.output_communication, viewer.output_matrix_data]))
+"""
 
 
 def ns(microseconds):
@@ -70,6 +83,35 @@ def msprof_export(prof_dir):
     return Export(json.loads(timelines[-1].read_text()), tables, native)
 
 
+def msprof_communication(prof_dir):
+    """The two files of `msprof analyze` for an exported `PROF_*` folder: operators, not yet parted into steps."""
+    log = _run([_setting("STEPWATCH_MSPROF"), "analyze", "-dir", prof_dir, "-r", "communication,communication_matrix"])
+    paths = [Path(prof_dir, "analyze", f"{name}.json") for name in ("communication", "communication_matrix")]
+    assert all(path.exists() for path in paths), log
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def communication_by_step(framework, operators, matrix, windows):
+    """What a framework makes of `msprof_communication`, given each step's number, start and end."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in (("communication", operators), ("communication_matrix", matrix), ("windows", windows)):
+            Path(folder, f"{name}.json").write_text(json.dumps(content))
+        if framework == "torch":
+            _run([sys.executable, __file__, "communication", _setting("STEPWATCH_TORCH_NPU"), folder])
+        else:
+            _run([_setting("STEPWATCH_MINDSPORE"), "-c", _MINDSPORE_BY_STEP, folder])
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def msprof_analyze_cluster(ranks, output):
+    """Runs `msprof-analyze cluster` on a folder of ranks. Gives the contents of each file that it writes, by name."""
+    output.mkdir(mode=0o750)
+    log = _run([_setting("STEPWATCH_MSPROF_ANALYZE"), "cluster", "-m", "all", "-d", ranks, "-o", output])
+    files = {path.name: path.read_text() for path in output.glob("cluster_analysis_output/*.*")}
+    assert files, log
+    return files
+
+
 def torch_npu_ops(capture_dir):
     """torch_npu's reading of an `*_ascend_pt` folder: `{"ops": [...], "enqueues": [...], "dequeues": [...]}`.
 
@@ -80,7 +122,7 @@ def torch_npu_ops(capture_dir):
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "ops.json"
         # Its own process, because the parsers keep the first capture's clock in a singleton.
-        _run([sys.executable, __file__, root, Path(capture_dir).resolve(), result])
+        _run([sys.executable, __file__, "ops", root, Path(capture_dir).resolve(), result])
         return json.loads(result.read_text())
 
 
@@ -94,13 +136,41 @@ def _run(command):
     return done.stdout + done.stderr
 
 
-def _parse_torch_npu(root, capture, result):
+def _stand_in_for_torch_npu(root):
     # Bare packages, since the real ones import torch and the native extension.
     for name in ("torch_npu", "torch_npu.profiler", "torch_npu.utils"):
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(Path(root, *name.split(".")))]
     for name in ("_C", "_C._profiler", "_init.common.warning_utils", "utils.utils", "utils._error_code"):
         sys.modules[f"torch_npu.{name}"] = mock.MagicMock()
+
+
+def _torch_npu_by_step(root, folder):
+    _stand_in_for_torch_npu(root)
+    from torch_npu.profiler.analysis.prof_view._communication_parser import CommunicationParser
+
+    def read(name):
+        return json.loads(Path(folder, f"{name}.json").read_text())
+
+    module, results = sys.modules[CommunicationParser.__module__], []
+    module.CANNFileParser, module.FileManager = mock.MagicMock(), mock.MagicMock()
+    module.CANNFileParser().get_analyze_communication_data.side_effect = (
+        read("communication"),
+        read("communication_matrix"),
+    )
+    module.FileManager.create_json_file.side_effect = lambda _, content, name: results.append(content)
+    parser = CommunicationParser.__new__(CommunicationParser)
+    parser._profiler_path = parser._output_path = folder
+    parser.step_list = [
+        {"step_id": str(number), "start_ts": start, "end_ts": end, "comm_ops": {}}
+        for number, start, end in read("windows")
+    ]
+    parser.generate_view()
+    Path(folder, "result.json").write_text(json.dumps(results))
+
+
+def _parse_torch_npu(root, capture, result):
+    _stand_in_for_torch_npu(root)
     from torch_npu.profiler.analysis._profiler_config import ProfilerConfig
     from torch_npu.profiler.analysis.prof_common_func._file_tag import FileTag
     from torch_npu.profiler.analysis.prof_common_func._log import ProfilerLogger
@@ -122,4 +192,4 @@ def _parse_torch_npu(root, capture, result):
 
 
 if __name__ == "__main__":
-    _parse_torch_npu(*sys.argv[1:])
+    {"ops": _parse_torch_npu, "communication": _torch_npu_by_step}[sys.argv[1]](*sys.argv[2:])

@@ -1,3 +1,7 @@
-from ...output import Writer
+"""What each collective spent its time on, and what went over each link."""
 
-WRITERS: tuple[Writer, ...] = ()
+from ...output import Writer
+from .matrix import write_matrix
+from .times import write_times
+
+WRITERS = Writer("communication", write_times), Writer("communication_matrix", write_matrix)
