@@ -30,7 +30,7 @@ class Pool(IntEnum):
     GE = 1
     WORKSPACE = 2
     STAND_IN = 3  # the totals in MindSpore's allocation records, for when the file that comes at stop never did
-    PROCESS = 4  # from here on, sampled by the driver
+    PROCESS = 4  # from here on, rows are samples and no allocator's totals
     DEVICE = 5
     OTHER = 6  # told by the row's `name`
 
@@ -86,7 +86,8 @@ class Memory:
     def __init__(self, spool: Spool) -> None:
         self.clock = Clock()  # of the framework's rows
         self.devices: Collection[int] = ()  # the capture's own
-        self.has_samples = self.has_records = self.has_events = self.has_allocations = self.has_modules = False
+        self.has_events = self.has_allocations = False
+        self._has_samples = self._has_records = self._has_modules = False
         self._spool = spool
         self._sources: dict[tuple[str, int], str] = {}
         self._latest: dict[tuple[int, int], np.void] = {}  # by pool and device
@@ -127,28 +128,28 @@ class Memory:
     def add_records(self, source: str, rows: Array) -> None:
         records = self._own("records", source, convert(rows, RECORD))
         pools = records["pool"]
+        by_driver = (pools == Pool.PROCESS) | (pools == Pool.DEVICE)
         # The vendor fills these with zeros.
-        records["active"][(pools == Pool.GE) | (pools >= Pool.PROCESS)] = UNKNOWN
-        records["allocated"][(pools == Pool.PROCESS) | (pools == Pool.DEVICE)] = UNKNOWN
+        records["active"][by_driver | (pools == Pool.GE)] = records["allocated"][by_driver] = UNKNOWN
         for pool, members in groups(pools):
             self._follow(Pool.FRAMEWORK if pool == Pool.STAND_IN else pool, records.take(members))
         if len(samples := pick(records, pools >= Pool.PROCESS)):
-            self.has_samples = True
+            self._has_samples = True
             self._samples.add(samples)
         if len(records := pick(records, pools < Pool.PROCESS)):
-            self.has_records = True
+            self._has_records = True
             self._records.add(records)
 
     def add_modules(self, source: str, rows: Array) -> None:
         if len(rows) and self._sources.setdefault(("modules", 0), source) == source:
             # By module and then by time, in a key that few rows share.
             rows["place"] = np.minimum(rows["module"], MAX_MODULE).astype(np.int64) << 48 | rows["start"] >> 14
-            self.has_modules = True
+            self._has_modules = True
             self._modules.add(rows)
 
     def records(self) -> Iterator[Array]:
         """The allocators' totals, in time order."""
-        for rows in self._records.batches() if self.has_records else ():
+        for rows in self._records.batches() if self._has_records else ():
             stands_in = rows["pool"] == Pool.STAND_IN
             if ("records", Pool.FRAMEWORK) in self._sources:
                 rows = pick(rows, ~stands_in)
@@ -158,10 +159,10 @@ class Memory:
                 yield self.placed(rows.take(np.lexsort((rows["pool"], rows["start"]))))
 
     def samples(self) -> Iterator[Array]:
-        return map(self.placed, self._samples.batches() if self.has_samples else ())
+        return map(self.placed, self._samples.batches() if self._has_samples else ())
 
     def modules(self) -> Iterator[Array]:
-        for rows in self._modules.batches() if self.has_modules else ():
+        for rows in self._modules.batches() if self._has_modules else ():
             yield rows.take(np.lexsort((rows["start"], rows["place"])))
 
     def placed(self, rows: Array) -> Array:

@@ -364,6 +364,14 @@ def test_msprof_s_tables_count_in_kb_and_their_zeros_are_no_release(tmp_path):
     assert cells(results.table("memory_record"), "Component", "Total Reserved(MB)") == [("APP", "3.0")]
 
 
+def test_an_early_table_has_fewer_columns_and_releases_of_unknown_blocks(tmp_path):
+    text = (
+        f"Name,Size(KB),Allocation Time(us),Release Time(us),Device Type\n,-4,,{at(1)},NPU:0\nAdd,8,{at(2)},{at(5)},CPU"
+    )
+    rows = exported(tmp_path, {"operator_memory.csv": text}).table("operator_memory")
+    assert cells(rows, "Name", "Duration(us)", "Active Duration(us)", "Device Type") == [("Add", "3.000", "", "CPU")]
+
+
 def test_rows_that_both_a_table_and_a_raw_slice_hold_count_once(tmp_path):
     capture = Capture(tmp_path, framework="torch")
     for path in capture.folder.glob("FRAMEWORK/*"):

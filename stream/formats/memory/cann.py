@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
 
 import numpy as np
 
 from ...clock import PLAUSIBLE_NS, Clock
 from ...columns import Array, pick
-from ...inbox import PIECE_BYTES, Inbox, Piece
 from ...joins import map_distinct
-from ...memory import EVENT, MODULE, RECORD, Action, Pool, blank, device_numbers
+from ...memory import EVENT, MODULE, RECORD, UNKNOWN, Action, Pool, blank, device_numbers
 from ...problems import Damage
 from ..form import File, Target
+from ..legacy.slices import Slices
 from ..msprof.control import Control
 from ..msprof.records import RecordReader, host_layout, layout
 from .components import MODULES, name_modules
@@ -28,13 +27,12 @@ _DEVICE = re.compile(r"(?:^|/)device_([0-9]{1,4})/")
 
 
 def read_samples(target: Target, files: list[File]) -> Iterator[None]:
-    for inbox, pieces, device, control in _device_streams(target, files):
-        assert control.clock
-        reader, previous = PackedReader(inbox, _SAMPLE), 0
-        for piece in pieces:
+    for stream, _, clock in _device_streams(target, files):
+        reader, previous = PackedReader(stream.inbox(), _SAMPLE), 0
+        for piece in stream.pieces():
             records, offsets = reader.read(piece)
             is_known = records["scope"] < len(_SCOPES)
-            if piece and len(strange := offsets[~is_known]):
+            if len(strange := offsets[~is_known]):
                 cause = "the sample is neither the process's nor the device's"
                 target.report(piece.file, max(0, int(strange[0])), cause, Damage.BAD_MAGIC, len(strange))
             if not len(records := pick(records, is_known)):
@@ -46,41 +44,44 @@ def read_samples(target: Target, files: list[File]) -> Iterator[None]:
             is_wide = (records["us"] > 0) & (records["us"] < PLAUSIBLE_NS // 1000)
             samples = blank(RECORD, len(records))
             elapsed = np.where(is_wide, records["us"].astype(np.int64), np.maximum(unwrapped, short))
-            samples["start"] = control.clock.anchor_ns + elapsed * 1000
-            samples["pool"], samples["device"] = _SCOPES[records["scope"]], device
+            samples["start"] = clock.anchor_ns + elapsed * 1000
+            samples["pool"], samples["device"] = _SCOPES[records["scope"]], stream.device
             samples["reserved"] = records["ddr"] + records["hbm"]
             target.add_records(len(samples))
             target.store.memory.add_records(target.format, samples)
             yield
+        reader.read(None)
 
 
 def read_modules(target: Target, files: list[File]) -> Iterator[None]:
-    for inbox, pieces, device, control in _device_streams(target, files):
+    for stream, control, _ in _device_streams(target, files):
         # These count on the host's clock, though from the anchor in the device's folder.
         mhz = control.info and control.info.host_mhz
         clock = (control.counter_clock(mhz) if mhz else control.monotonic_clock()) or Clock()
-        reader = PackedReader(inbox, _MODULE)
-        for piece in pieces:
+        reader = PackedReader(inbox := stream.inbox(), _MODULE)
+        for piece in stream.pieces():
             records, offsets = reader.read(piece)
             sound = clock.plausible(records["time"])
-            inbox.report_bad_times(piece.file if piece else inbox.name, offsets[~sound])
+            inbox.report_bad_times(piece.file, offsets[~sound])
             records = pick(records, sound)
             rows = blank(MODULE, len(records))
-            rows["start"], rows["reserved"], rows["device"] = clock.to_ns(records["time"]), records["reserved"], device
+            rows["start"], rows["reserved"] = clock.to_ns(records["time"]), records["reserved"]
+            rows["device"] = stream.device
             name_modules(rows, records["module"], dict(enumerate(MODULES)), target.store.strings)
             target.add_records(len(rows))
             target.store.memory.add_modules(target.format, rows)
             yield
+        reader.read(None)
 
 
 def read_ge_events(target: Target, files: list[File]) -> Iterator[None]:
     prof, store = target.prof, target.store
-    for inbox, pieces in _streams(target, files):
+    for stream in _streams(target, files):
         if prof is None or (clock := prof.host_control.clock) is None:
-            _report_no_clock(target, inbox)
+            _report_no_clock(target, stream)
             continue
-        reader, text = RecordReader(inbox, _GE), prof._dictionary.text
-        for piece in pieces:
+        reader, text = RecordReader(stream.inbox(), _GE), prof._dictionary.text
+        for piece in stream.pieces():
             if len(records := reader.read(piece)):
                 events = _ge_events(reader.timely(records, clock), clock)
                 names = map_distinct(text, object, events["owner"].astype(np.uint64))
@@ -89,6 +90,7 @@ def read_ge_events(target: Target, files: list[File]) -> Iterator[None]:
                 store.memory.add_records(target.format, events)
                 store.memory.add_events(target.format, pick(events, events["size"] != 0))
             yield
+        reader.read(None)
 
 
 def _ge_events(records: Array, clock: Clock) -> Array:
@@ -100,34 +102,24 @@ def _ge_events(records: Array, clock: Clock) -> Array:
     return events
 
 
-def _device_streams(target: Target, files: list[File]) -> Iterator[tuple[Inbox, Iterator[Piece | None], int, Control]]:
-    for inbox, pieces in _streams(target, files):
-        device = int(folder[1]) if (folder := _DEVICE.search(inbox.name)) else -1
-        control = target.prof.device_controls.get(device) if target.prof else None
+def _device_streams(target: Target, files: list[File]) -> Iterator[tuple[Slices, Control, Clock]]:
+    for stream in _streams(target, files):
+        control = target.prof.device_controls.get(stream.device) if target.prof else None
         if control and control.clock:
-            yield inbox, pieces, device, control
+            yield stream, control, control.clock
         else:
-            _report_no_clock(target, inbox)
+            _report_no_clock(target, stream)
 
 
-def _streams(target: Target, files: list[File]) -> Iterator[tuple[Inbox, Iterator[Piece | None]]]:
-    for name, slices in groupby(files, lambda file: file.name.removesuffix(".gz").rstrip("0123456789")):
-        inbox = Inbox(name, target.format, target.store.spool, target.store.problems, sliced=True)
-        yield inbox, _pieces(inbox, list(slices))
+def _streams(target: Target, files: list[File]) -> list[Slices]:
+    found: dict[str, Slices] = {}
+    for file in files:
+        name, _, number = file.name.lower().removesuffix(".gz").rpartition(".slice_")
+        device = int(folder[1]) if (folder := _DEVICE.search(name)) else UNKNOWN
+        found.setdefault(name, Slices(target, name, device)).files[int(number)] = file
+    return list(found.values())
 
 
-def _pieces(inbox: Inbox, slices: list[File]) -> Iterator[Piece | None]:
-    """Ends with None."""
-    for file in slices:
-        number = int(file.name.removesuffix(".gz").removeprefix(inbox.name))
-        inbox.add(b"", number)
-        with file.open() as content:
-            while data := content.read(PIECE_BYTES):
-                inbox.add(data, number)
-                yield inbox.take(final=True)
-    yield None
-
-
-def _report_no_clock(target: Target, inbox: Inbox) -> None:
+def _report_no_clock(target: Target, stream: Slices) -> None:
     cause = "its folder's control files give no clock, so its records have no times and were not read"
-    target.report(f"{inbox.name}0", 0, cause, Damage.MISSING_FILE)
+    target.report(stream.files[min(stream.files)].name, 0, cause, Damage.MISSING_FILE)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ...memory import (
     blank,
 )
 from ..form import File, Target
-from ..text import Csv, Rows
+from ..text import MISSING, Csv, Rows
 from .components import assign_pools
 
 _DEVICE = re.compile(r"(?:NPU: *)?([0-9]{1,4})(?:\.0*)?", re.IGNORECASE)
@@ -105,8 +106,10 @@ def _ends(rows: Rows, start: Array, kind: str) -> Array:
     durations = rows.floats(f"{kind}Duration(us)") * 1000
     is_stated = np.abs(durations) < NEVER
     ends = start + np.rint(np.where(is_stated, durations, 0)).astype(np.int64)
-    if not is_stated.all():
-        ends = np.where(is_stated, ends, rows.integers(f"{kind}Release Time(us)", scale=1000))
+    ends[~is_stated] = NEVER
+    release = f"{kind}Release Time(us)"
+    if not MISSING.issuperset(compress(rows.texts(release), ~is_stated)):
+        ends = np.where(is_stated, ends, rows.integers(release, scale=1000))
     return np.where(ends >= start, np.minimum(ends, NEVER), NEVER)
 
 
