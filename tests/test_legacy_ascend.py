@@ -314,3 +314,15 @@ def test_random_damage_never_stops_the_reading(tmp_path, seed):
     ours = Analysed.of_files(files, tmp_path)
     assert ours.manifest.has_content
     assert all(sum(step.phases().values()) in (0, step.duration_ns) for step in ours.steps)
+
+
+def test_analysed_tables_that_a_spreadsheet_saved_are_read(tmp_path):
+    timeline = "op_name;stream_id;start_time(ms);duration(ms)\r\nA-op1;1;10,02;0,03\r\nTotal;1;10,02;0,03\r\n"
+    steps = "step_num,start_point,end_point,fp_point\n1.0,1000000.0,1010000.0,1001000.0\n0.0,0.0,0.0,0.0\n"
+    files = {"output_timeline_data_3.txt": timeline, "step_trace_raw_3_detail_time.csv": steps}
+    ours = Analysed.of_files(files, tmp_path)
+    assert ([(s.device, s.duration_ns, s.compute_ns, s.kernels) for s in ours.steps], ours.problems) == (
+        [(3, 100_000, 30_000, 1)],
+        [],
+    )
+    assert ours.table("step_trace_raw_3_detail_time.csv")[0]["fp"] == "9000"

@@ -65,11 +65,11 @@ def read_ai_cpu(target: Target, files: list[File]) -> Iterator[None]:
     has_tasks |= any(len(device.tasks) for device in target.staging.devices.values())
     if has_tasks and not found(target.store, Descriptions):
         return  # later task logs, and exports, have these runs themselves
-    if not has_tasks:
-        target.staging.cut_short(None)  # the AI Cores' time would pass for free time
     for stream in streams(target, files):
         reader = _Reader(target, stream, counter_clock(target, stream.device))
         yield from reader.read_records() if stream.is_binary() else reader.read_text()
+        if not has_tasks and len(target.staging.device(stream.device).tasks):
+            target.staging.cut_short(None)  # the AI Cores' time would pass for free time
 
 
 class _Reader:

@@ -11,7 +11,7 @@ from ..form import File, Part, Target
 from ..text import Csv, Rows
 from .ai_cpu import Figures, add_runs
 from .descriptions import tensor_columns
-from .devices import AI_CORE, MAX_TIME, TICK_NS, Device, new_tasks, note_rank
+from .devices import AI_CORE, MAX_TIME, TICK_NS, Device, is_unix, new_tasks, note_rank
 from .op_names import short_name
 from .step_points import Collective, TracedStep, stage_steps
 from .training_trace import UNNAMED
@@ -21,7 +21,7 @@ FILES = (
     r"(?:framework_raw|aicpu_intermediate)_(?P<rank3>[0-9]{1,9})\.csv"
 )
 _FULL_NAME, _TYPE = ("full_op_name", "full_kernel_name"), ("op_type", "kernel_type")
-_AVERAGE = "-", "'-", "0"  # the step number of the last row
+_AVERAGE = re.compile(r"'?-|0([.,]0*)?")  # the step number of the last row
 _COLLECTIVE = re.compile(r"(stream_(?:([0-9]{1,9})|[a-z]+)_(?:parallel_[0-9]+|[0-9]+_(?:parallel|(.+))))_start_point")
 
 
@@ -38,11 +38,14 @@ def read_analysed(target: Target, files: list[File]) -> Iterator[None]:
     # Steps for tasks that a richer form gave belong to that device, whatever the rank is.
     rank, others = note_rank(target, files[0]), target.store.devices.keys() | target.staging.devices.keys()
     number, gives_tasks = min(others) if len(others) == 1 else rank, Part.DEVICE in target.parts
+    device = Device(target, number)
     for file in named("step_trace_raw") if Part.ITERATIONS in target.parts else ():
-        yield from stage_steps(target, number, _steps(target, file), with_collectives=gives_tasks)
+        # An export's tasks may have been given a date that this table lacks.
+        steps = (step for step in _steps(target, file) if gives_tasks or is_unix(step.start) == device.staged.dated)
+        yield from stage_steps(target, number, steps, with_collectives=gives_tasks)
     if not gives_tasks:
         return
-    device, ops = Device(target, number), dict[str, tuple[int, int, int]]()
+    ops: dict[str, tuple[int, int, int]] = {}
     for file in named("framework_raw"):
         for rows in Csv(target, file, _FULL_NAME, _TYPE):
             ops.update(_ops(target, rows))
@@ -84,6 +87,7 @@ def _runs(rows: Rows, start: Array, end: Array) -> Array:
 def _tasks(target: Target, rows: Rows, ops: dict[str, tuple[int, int, int]]) -> Array:
     intern, names, streams = target.store.strings.intern, rows.texts("op_name"), rows.integers("stream_id", missing=0)
     start = rows.times("start_time(ms)", scale=MILLISECOND)
+    rows.sound &= [name.lower() != "total" for name in names]  # a spreadsheet's row of sums
     tasks = _runs(rows, start, start + rows.integers("duration(ms)", scale=MILLISECOND))
     tasks["name"], tasks["stream"], tasks["type"] = list(map(intern, names)), streams & 0x7FFFFFFF, intern(AI_CORE)
     tasks["task"], tasks["op_type"], tasks["detail"] = np.array([ops.get(name, (UNSET, 0, 0)) for name in names]).T
@@ -105,7 +109,7 @@ def _steps(target: Target, file: File) -> Iterator[TracedStep]:
             values: list[int] = rows.integers(column, scale=TICK_NS).tolist()
             return values
 
-        rows.sound &= ~np.isin(rows.texts("step_num"), _AVERAGE)
+        rows.sound &= [not _AVERAGE.fullmatch(number) for number in rows.texts("step_num")]
         collectives: list[list[Collective]] = [[] for _ in range(len(rows))]
         for match in filter(None, (_COLLECTIVE.fullmatch(column.strip()) for column in rows.header)):
             for own, start, end in zip(collectives, times(match[0]), times(f"{match[1]}_end_point"), strict=True):

@@ -69,6 +69,8 @@ def read_pipeline(target: Target, files: list[File]) -> Iterator[None]:
     if samples := _samples(target, by_kind.get("pipeline")):
         pipeline.ops = {op.op_id: op for op in sorted(samples.op_info, key=lambda op: op.op_id)}
         pipeline.sampling_interval = samples.sampling_interval
+        for op in samples.op_info:
+            op.op_type = op.op_type.strip()
     yield
     for op in samples.op_info if (samples := _samples(target, by_kind.get("minddata"))) else ():
         if op.metrics:
