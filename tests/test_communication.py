@@ -19,7 +19,7 @@ from stepwatch.stream import sorter, table
 from stepwatch.stream.columns import NEVER, NO_TIME
 from stepwatch.stream.simulator import Job
 from support.commands import Results, stepwatch
-from support.communication import assert_same, edited, flat, varied, written
+from support.communication import assert_same, edited, finished, flat, varied, written
 from support.engine import files_of, live, one_pass, simulated
 from support.files import copy, write_files
 from support.vendor import communication_by_step, msprof_analyze_cluster, msprof_communication, msprof_export, ns
@@ -29,9 +29,15 @@ JOBS = {
     "ffts": TORCH,
     "mindspore": replace(TORCH, framework="mindspore", run_ahead=1),
     "tasks": replace(TORCH, collectives="tasks"),
+    "aicpu": replace(TORCH, collectives="aicpu"),
+    "aicpu-wrap": replace(TORCH, collectives="aicpu", first_task_id=65_520),
+    "mc2": replace(TORCH, collectives="mc2"),
     "wrap": replace(TORCH, collectives="tasks", first_task_id=65_530),
     "static": replace(TORCH, graph="static", framework="mindspore"),
     "captured": replace(TORCH, graph="captured"),
+    "950-aicpu": replace(TORCH, chip="950", collectives="aicpu"),
+    # One step only: from the second replay on, msprof books the AI CPU's tasks to the group's last operator.
+    "static-aicpu": replace(TORCH, graph="static", collectives="aicpu", steps=1),
     "950": replace(TORCH, chip="950"),
 }
 ROUNDING = {"ms": 1e-4, "share": 1e-4}  # the vendor's durations have fractions of a nanosecond
@@ -67,7 +73,7 @@ def engine():
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_raw_records_give_what_msprof_and_the_framework_make_of_them(job, tmp_path):
     files = capture_of(job)
-    engine, _ = one_pass(files)
+    engine = finished(files)
     prof = next(write_files(tmp_path, files).glob("PROF_*"))
     exported = [e for e in msprof_export(prof).slices("Communication") if "link type" in e["args"]]
     (device, timeline), text = *engine.store.devices.items(), engine.store.strings.__getitem__

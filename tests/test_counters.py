@@ -4,7 +4,6 @@ import json
 import math
 import struct
 from dataclasses import replace
-from io import BytesIO
 from random import Random
 
 import numpy as np
@@ -12,11 +11,9 @@ import pytest
 
 from stepwatch.stream import table
 from stepwatch.stream.columns import NEVER, NO_TIME, TaskFlag, flagged, pick
-from stepwatch.stream.engine import Engine, is_stream
-from stepwatch.stream.imports import Access
 from stepwatch.stream.simulator import Job
 from support.commands import Results, read_csv
-from support.communication import records_in
+from support.communication import finished, records_in
 from support.engine import files_in, files_of, simulated
 from support.files import write_files
 from support.vendor import msprof_export
@@ -118,11 +115,7 @@ def counted(chip="910b", group="PipeUtilizationExct", job=JOB):
 
 
 def read(files, task_ids=None):
-    engine = Engine(BytesIO, access=Access(lambda name: BytesIO(files[name]), connect=None))
-    engine.imports.offer(list(files))
-    for name in filter(is_stream, files):
-        engine.feed(name, files[name])
-    list(engine.finish())
+    engine = finished(files)
     (timeline,) = engine.store.devices.values()
     tasks = timeline.tasks.starting(NO_TIME, NEVER)
     kernels = pick(tasks, flagged(tasks, TaskFlag.KERNEL))

@@ -3,10 +3,13 @@
 import json
 import re
 import struct
+from io import BytesIO
 from random import Random
 
 import pytest
 
+from stepwatch.stream.engine import Engine, is_stream
+from stepwatch.stream.imports import Access
 from stepwatch.stream.op_types import name_hash
 
 FILES = "communication", "communication_matrix"
@@ -14,6 +17,16 @@ UNSET = 0xFFFFFFFF
 PIECES = 6
 _COLLECTIVE_SUBTASKS = 3, 4, 8
 _NAMES = "Memcpy", "Reduce_Inline", "Notify_Wait", "Notify_Record", "RDMASend"
+
+
+def finished(files):
+    """An engine that has read all the files, those that are no live streams included."""
+    engine = Engine(BytesIO, access=Access(lambda name: BytesIO(files[name]), connect=None))
+    engine.imports.offer(list(files))
+    for name in filter(is_stream, files):
+        engine.feed(name, files[name])
+    list(engine.finish())
+    return engine
 
 
 def written(folder):

@@ -1,6 +1,5 @@
 """Gives each kernel the AI Core counters that were read when it ended."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,29 +13,22 @@ from ...table import Table
 from ..form import File, Target
 from .counter_columns import Counted, CounterColumns
 from .counter_records import READING, ffts_readings, frequency_changes, hwts_readings, v6_readings
+from .side_files import SLICES, DeviceFiles, by_device
 from .task_log import WHOLE, run_key
 
-NAMES = r"(?:ffts_profile|aicore|lpmFreqConv)\.data\.[0-9]+\.slice_[0-9]{1,9}"
-_PATH = re.compile(r"device_(?P<device>[0-9]{1,4})/data/(?P<kind>\w+)\.data\.(?P=device)\.slice_[0-9]+")
+NAMES = f"(?:ffts_profile|aicore|lpmFreqConv){SLICES}"
 LATE_NS = 2000  # how long after a kernel's logged end its counters may be read
 
 
 def read_counters(target: Target, files: list[File]) -> Iterator[None]:
-    if (prof := target.prof) is None:
-        return
-    streams: dict[int, dict[str, list[File]]] = {}
-    for file in files:
-        if path := _PATH.fullmatch(file.name.removeprefix(prof.prefix)):
-            streams.setdefault(int(path["device"]), {}).setdefault(path["kind"], []).append(file)
-    for device, own in streams.items():
-        yield from _read_device(target, device, own)
+    for device in by_device(target, files):
+        yield from _read_device(target, device)
 
 
-def _read_device(target: Target, device: int, streams: dict[str, list[File]]) -> Iterator[None]:
-    assert target.prof
-    store, control = target.store, target.prof.device_controls.get(device)
-    timeline, files = store.devices.get(device), streams.get("ffts_profile") or streams.get("aicore")
-    if not (files and timeline and control and control.info and (clock := control.clock)):
+def _read_device(target: Target, device: DeviceFiles) -> Iterator[None]:
+    timeline, control, clock, is_v6, wide_streams, streams = device
+    store = target.store
+    if not (files := streams.get("ffts_profile") or streams.get("aicore")):
         return
     if control.sample.ai_core_profiling_mode == "sample-based":  # by core and time, so no kernel's
         return
@@ -45,13 +37,13 @@ def _read_device(target: Target, device: int, streams: dict[str, list[File]]) ->
     except ValueError as error:
         target.report(control.path("sample.json"), 0, f"{error}, so no counters were read", Damage.UNKNOWN_LAYOUT)
         return
-    is_v6, readings = control.info.is_v6, Table(store.spool, READING)
+    readings = Table(store.spool, READING)
     if "ffts_profile" not in streams:
         batches = _timed_by_order(store, timeline, hwts_readings(target, files))
     elif is_v6:
         batches = v6_readings(target, files, clock)
     else:
-        batches = ffts_readings(target, files, clock, target.prof.wide_streams)
+        batches = ffts_readings(target, files, clock, wide_streams)
     for batch in batches:
         readings.append(batch)
         yield

@@ -1,16 +1,15 @@
 """ffts_profile.data and aicore.data: what a core counted while it ran a kernel, or one block of it."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...clock import Clock
 from ...columns import Array, columns, pick
-from ...inbox import PIECE_BYTES, Inbox
 from ...problems import Damage
 from ..form import File, Target
-from .records import RecordReader, layout
+from .records import layout
+from .side_files import records_of
 from .task_log import MAGIC, WHOLE, run_key, unpack_ids
 
 MAX_EVENTS = 10
@@ -59,14 +58,14 @@ _OVERFLOW, _LEADS_V6 = 4, 1
 
 def hwts_readings(target: Target, files: list[File]) -> Iterator[Array]:
     """These have no time."""
-    for _, records in _records(target, files, _HWTS):
+    for _, records in records_of(target, files, _HWTS, MAGIC):
         readings = _readings(records)
         readings["key"] = run_key(records["stream"] % 2048, records["task"])
         yield readings
 
 
 def ffts_readings(target: Target, files: list[File], clock: Clock, wide: bool) -> Iterator[Array]:
-    for reader, found in _records(target, files, _FFTS):
+    for reader, found in records_of(target, files, _FFTS, MAGIC):
         kind = found["head"] & 63
         wanted = (kind == _TASK) & (found["flags"] & _OVERFLOW == 0) | (kind == _BLOCK)
         records = reader.timely(found, clock, exempt=~wanted)
@@ -83,7 +82,7 @@ def ffts_readings(target: Target, files: list[File], clock: Clock, wide: bool) -
 
 
 def v6_readings(target: Target, files: list[File], clock: Clock) -> Iterator[Array]:
-    for reader, found in _records(target, files, _V6):
+    for reader, found in records_of(target, files, _V6, MAGIC):
         wanted = (found["head"] & 63 == _TASK_V6) & (found["flags"] & _OVERFLOW == 0)
         records = reader.timely(found, clock, exempt=~wanted)
         readings = _timed(records, clock)
@@ -111,23 +110,6 @@ def frequency_changes(target: Target, files: list[File], clock: Clock) -> tuple[
     changes = changes[clock.plausible(changes["time"]) & changes["mhz"].all()]
     order = np.argsort(changes["time"], kind="stable")
     return clock.to_ns(changes["time"][order]), changes["mhz"][order]
-
-
-def _records(target: Target, files: list[File], dtype: np.dtype[np.void]) -> Iterator[tuple[RecordReader, Array]]:
-    stem = re.sub("[0-9]+$", "", files[0].name)
-    inbox = Inbox(stem, target.format, target.store.spool, target.store.problems, sliced=True)
-    reader = RecordReader(inbox, dtype, MAGIC)
-    for file in files:
-        number = int(file.name.rpartition("_")[2])
-        inbox.add(b"", number)
-        with file.open() as opened:
-            while data := opened.read(PIECE_BYTES):
-                inbox.add(data, number)
-                while not inbox.drained and (piece := inbox.take(final=True)):
-                    records = reader.read(piece)
-                    target.add_records(len(records))
-                    yield reader, records
-    reader.read(None)
 
 
 def _readings(records: Array) -> Array:

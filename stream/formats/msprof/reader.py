@@ -75,6 +75,10 @@ class ProfReader:
         return bool(self.inboxes) or self.expects_devices
 
     @property
+    def dictionary(self) -> Dictionary:
+        return self._dictionary
+
+    @property
     def wide_streams(self) -> bool:
         return bool(self._host and self._host.records.wide_streams)
 

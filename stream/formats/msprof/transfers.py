@@ -9,7 +9,9 @@ from ...columns import TRANSFER, UNSET, Array, column_at, columns, convert, pick
 from ...joins import Keyed, map_distinct
 from ...spool import Spool
 from ...store import Store, Timeline
+from ...strings import Strings
 from ...table import Table
+from .dictionary import Dictionary
 from .host_records import HCCL_TASK, HostRecords
 from .kernel_names import Notes, Role
 from .task_log import WHOLE, run_key
@@ -67,22 +69,25 @@ class Transfers:
             begun = self._begun.containing(ran["run"], "run")
             collective = Keyed(begun["run"], begun["run"]).latest(ran["run"], ran["run"])
             found = (column_at(known, "serial", note, -1) == ran["serial"]) & (collective >= 0)
-            rows = self._transfers(store, pick(ran, found), known.take(note[found]))
+            rows = described_transfers(store.strings, self._host.dictionary, pick(ran, found), known.take(note[found]))
             rows["collective"], rows["group"] = (begun[column][collective[found]] for column in ("start", "group"))
             timeline.transfers.append(rows)
             yield
 
-    def _transfers(self, store: Store, ran: Array, notes: Array) -> Array:
-        def spelt(names: dict[int, str], number: int) -> int:
-            return store.strings.intern(names.get(number) or _NOT_SET.get(number) or str(number))
 
-        rows, text = convert(ran, TRANSFER), self._host.dictionary.text
-        for column in ("bytes", "notify", "plane", "source", "target"):
-            rows[column] = notes[column]
-        rows["name"] = map_distinct(lambda item: store.strings.intern(text(item)), np.uint32, notes["item"])
-        for column, names in _ENUMERATIONS.items():
-            rows[column] = map_distinct(partial(spelt, names), np.uint32, notes[column])
-        return rows
+def described_transfers(strings: Strings, dictionary: Dictionary, tasks: Array, notes: Array) -> Array:
+    """`notes` has an HCCL_TASK for each task."""
+
+    def spelt(names: dict[int, str], number: int) -> int:
+        return strings.intern(names.get(number) or _NOT_SET.get(number) or str(number))
+
+    rows = convert(tasks, TRANSFER)
+    for column in ("bytes", "notify", "plane", "source", "target"):
+        rows[column] = notes[column]
+    rows["name"] = map_distinct(lambda item: strings.intern(dictionary.text(item)), np.uint32, notes["item"])
+    for column, names in _ENUMERATIONS.items():
+        rows[column] = map_distinct(partial(spelt, names), np.uint32, notes[column])
+    return rows
 
 
 def _run(serials: Array, replay_numbers: Array) -> Array:
