@@ -109,8 +109,12 @@ def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]
     has_results = any(map(RESULTS.fullmatch, folders))
     if not (has_records or own or has_results or folder.name.endswith(_FRAMEWORK_SUFFIXES)):
         return _loose_traces(folder, files)
-    profs = [folder / name for name in folders if name != "FRAMEWORK" and _is_prof(folder / name)]
-    ranks = {rank for name in own if _makes_capture(name) and (rank := rank_in_path(name)) is not None}
+    profs = [
+        folder / name for name in folders if name != "FRAMEWORK" and (_is_prof(folder / name) or _is_job(folder / name))
+    ]
+    # A window's own folder is one rank's, even where its dataset files are numbered by device.
+    is_flat = not folder.name.endswith(_FRAMEWORK_SUFFIXES)
+    ranks = {rank for name in own if is_flat and _makes_capture(name) and (rank := rank_in_path(name)) is not None}
     if profs:
         return [Source(folder, prof, shared=len(profs) > 1 or len(ranks) > 1) for prof in profs]
     if len(ranks) > 1:
@@ -134,6 +138,11 @@ def _has_raw_files(folder: Path) -> bool:
     with suppress(OSError):
         return any(is_stream(name) or ((form := form_of(name)) and form.is_raw) for name in listing(folder)[1])
     return False
+
+
+def _is_job(folder: Path) -> bool:
+    """What MindSpore 1.x has in place of a PROF folder."""
+    return folder.name.startswith("JOB") and bool(captures_at(folder))
 
 
 def _is_prof(folder: Path, folders: list[str] | None = None, files: list[str] | None = None) -> bool:

@@ -10,7 +10,7 @@ from ..stream.formats.forms import form_of, rank_of
 
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 SIDE = re.compile(r"host|device_[0-9]{1,4}")
-IN_PROF = re.compile(rf"mindstudio_profiler_output/|(?:{SIDE.pattern})/(?:(?:data|timeline|summary)/)?")
+IN_PROF = re.compile(rf"mindstudio_profiler_output/|data/|(?:{SIDE.pattern})/(?:(?:data|timeline|summary)/)?")
 # MindSpore 2.2 to 2.4 put their results into a folder of its own, inside the flat one.
 RESULTS = re.compile(r"(?:rank-(?P<rank>[0-9]{1,9})|[^/]+--[0-9]+)_[0-9]+_ascend_ms")
 IN_CAPTURE = re.compile(rf"(?:FRAMEWORK|{OUTPUT}|host_info|data|{RESULTS.pattern}(?:/{OUTPUT})?)/")

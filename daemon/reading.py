@@ -196,7 +196,8 @@ class Reading:
 
     def _is_own(self, name: str) -> bool:
         """In a shared folder, a file with a rank in its name goes with the PROF folder of that rank."""
-        if not self.source.shared or (rank := rank_in_path(name)) is None:
+        in_prof = self.source.prof and name.startswith(f"{self.source.prof.name}/")
+        if not self.source.shared or in_prof or (rank := rank_in_path(name)) is None:
             return True
         if (prof := self.engine.prof) is None:
             return rank == self.source.rank

@@ -9,6 +9,7 @@ from .columns import SECOND, Array
 
 # A time further than this from the capture's start is damage, and would make every open step look finished.
 PLAUSIBLE_NS = 400 * 86_400 * SECOND
+EARLIEST_NS = 10**18  # 2001. A smaller time counts from the host's boot
 UNANCHORED_LIMIT = 2**61
 
 
@@ -26,6 +27,9 @@ class Clock:
             # Only the difference is small enough to pass through a float.
             elapsed = (elapsed * 1000.0 / self.mhz).astype(np.int64)
         return elapsed + self.anchor_ns
+
+    def to_ticks(self, ns: int) -> int:
+        return self.anchor_ticks + self.ticks_in(max(-PLAUSIBLE_NS, min(ns - self.anchor_ns, PLAUSIBLE_NS)))
 
     def ticks_in(self, ns: int) -> int:
         return int(ns * self.mhz / 1000)

@@ -4,13 +4,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .columns import NEVER, Array, column_at
-from .joins import Keyed
+from .columns import UNSET, Array
+from .joins import nearest_start
 from .spool import Spool
 from .table import Table
 
 MAX_COUNTERS = 256
 SAME_START_NS = 500  # two exports of one task may have passed through floats
+
+
+def same_start(known: Array, kernels: Array) -> Array:
+    """Each kernel's place among the rows of a table, or -1. Early tables have no column for the stream."""
+    streams = np.where((known["stream"] == UNSET).all(), UNSET, kernels["stream"]).astype(known["stream"].dtype)
+    return nearest_start(known["stream"], known["start"], streams, kernels["start"], SAME_START_NS)
 
 
 class Counters:
@@ -39,10 +45,6 @@ class Counters:
         if self._table is not None and len(kernels):
             starts = kernels["start"]
             rows = self._table.between(int(starts.min()) - SAME_START_NS, int(starts.max()) + SAME_START_NS)
-            keyed = Keyed(rows["stream"], rows["start"])
-            found = keyed.earliest(kernels["stream"].astype(np.int64), starts - SAME_START_NS)
-            exact = keyed.earliest(kernels["stream"].astype(np.int64), starts)
-            found = np.where(column_at(rows, "start", exact, NEVER) == starts, exact, found)
-            same = column_at(rows, "start", found, NEVER) <= starts + SAME_START_NS
-            values[same] = rows["values"][found[same]]
+            found = same_start(rows, kernels)
+            values[found >= 0] = rows["values"][found[found >= 0]]
         return values

@@ -52,7 +52,8 @@ class Engine:
     @property
     def ended(self) -> bool:
         """Whether the profiler has written its last markers. On a CPU target those are its `cpu_*` files."""
-        if self.imports.holds_steps and not (self.prof and self.prof.inboxes):
+        # Up to MindSpore 2.0, a PROF folder has no host side.
+        if self.imports.holds_steps and not (self.prof and self.prof.inboxes and self.prof.host_control.clock):
             return self.imports.is_whole
         if self.prof and (self.prof.records_anything or self.prof.ended):
             return self.prof.ended

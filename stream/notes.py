@@ -1,6 +1,7 @@
 """Why a capture gives fewer figures than it could, and what to change."""
 
 from .engine import Engine
+from .formats.legacy.notes import legacy_notes
 from .op_types import name_hash
 from .steps import NO_CLOCK
 
@@ -21,7 +22,9 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
     )
     if not any(store.records.values()) and not store.problems.listed():
         found.append("it holds no records")
-    if engine.imports.holds_steps and not (engine.prof and engine.prof.inboxes):
+    if old := legacy_notes(store):
+        found += old
+    elif engine.imports.holds_steps and not (engine.prof and engine.prof.inboxes):
         if any(store.records.values()) and not engine.step_count and not store.problems.listed():
             found.append("its files have no step marks, so it is one span: give the profiler a schedule")
     elif (
@@ -38,7 +41,7 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
     found += [
         f"device {device} has no task log, so its steps have no phases"
         for device, timeline in sorted(store.devices.items())
-        if not len(timeline.tasks)
+        if not len(timeline.tasks) and not old
     ]
     groups = engine.framework.metadata.parallel_group_info if engine.framework.metadata else {}
     bubbling = {store.strings[group] for timeline in store.devices.values() for group in timeline.pipeline_groups}

@@ -20,7 +20,7 @@ from .columns import (
     flagged,
     pick,
 )
-from .counters import SAME_START_NS
+from .counters import SAME_START_NS, same_start
 from .joins import map_distinct, nearest_start
 from .sorter import Sorter
 from .staging import ARROW, ON_COLLECTIVES, StagedDevice, Staging
@@ -38,7 +38,8 @@ def publish(staging: Staging, store: Store) -> Iterator[None]:
         by_link.add(convert(pick(rows, rows["link"] >= 0), ARROW))
         yield
     if len(calls):
-        store.calls, store.call_count, store.call_extent = calls.in_order, len(calls), calls.extent()
+        store.calls = lambda spans: calls.in_order(spans=spans)
+        store.call_count, store.call_extent = len(calls), calls.extent()
     # At Level0 torch_npu drops the calls from its trace, and leaves only the arrows that start in them.
     launches = Table(store.spool, ARROW, "link")
     yield from _fill(launches, by_link if len(by_link) else staging.arrows)
@@ -176,9 +177,7 @@ class _Device:
         low, high = int(tasks["start"][0]), int(tasks["start"][-1])
         known = self._descriptions.between(low - SAME_START_NS, high + SAME_START_NS)
         kernels = np.flatnonzero(flagged(tasks, TaskFlag.KERNEL))
-        # Early tables have no column for the stream.
-        streams = np.where((known["stream"] == UNSET).all(), UNSET, tasks["stream"][kernels]).astype(np.uint32)
-        found = nearest_start(known["stream"], known["start"], streams, tasks["start"][kernels], SAME_START_NS)
+        found = same_start(known, tasks.take(kernels))
         for column in ("op_type", "type", "detail"):
             tasks[column][kernels[found >= 0]] = known[column][found[found >= 0]]
 

@@ -29,7 +29,7 @@ from .memory import Memory
 from .problems import Problems
 from .spool import Spool
 from .strings import Strings
-from .table import Table
+from .table import Spans, Table
 
 
 class Timeline:
@@ -115,7 +115,7 @@ class Store:
         self.handoffs_until = NEVER  # every hand-off that began before this is in `senders`
         self.devices: dict[int, Timeline] = {}
         # CANN's calls in time order. They are named on demand, because names land after the calls.
-        self.calls: Callable[[], Iterator[Array]] = lambda: iter(())
+        self.calls: Callable[[Spans], Iterator[Array]] = lambda _: iter(())
         self.call_count = 0
         self.call_extent = NEVER, NO_TIME  # of exported calls
         self.host_ops = 0

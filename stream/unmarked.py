@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .clock import Clock
+from .clock import EARLIEST_NS, Clock
 from .columns import NEVER, NO_TIME, TaskFlag, flagged
 from .delayed import SIBLING_SECONDS, Delayed
 from .occupancy import Phases, phases
@@ -74,7 +74,7 @@ def host_span(store: Store, calls: tuple[int, int]) -> Step | None:
     if low > high:
         return None
     step = Step(
-        start_ns=low if clock.dated else None,
+        start_ns=low if clock.dated and low >= EARLIEST_NS else None,
         duration_ns=high - low if clock.timed else None,
         host_ops=store.host_ops if len(store.ops) else None,
         missing=NO_DEVICE if clock.timed else NO_CLOCK,

@@ -86,3 +86,11 @@ def test_results_inside_a_flat_folder_belong_to_its_capture(tmp_path):
     trace = tmp_path / "job/profiler/rank-0_20240101000000_ascend_ms/ASCEND_PROFILER_OUTPUT/trace_view.json"
     append(trace, json.dumps(trace_events(2)[6:]).encode())
     assert [step["compute_ns"] for step in analyze(tmp_path / "job")] == [step.compute_ns for step in truth]
+
+
+def test_an_old_jobs_raw_folder_and_its_analysed_files_are_one_capture(captures, tmp_path):
+    folder = copy(captures / "ms-1x-mindinsight/run_1/normal_run/profiler", tmp_path / "job/profiler")
+    copy(captures / "ms-1x-mindinsight/JOB3", folder / "JOB3")
+    steps = [(step["step"], step["compute_ns"]) for step in analyze(folder)]
+    assert steps == [(step["step"], step["compute_ns"]) for step in analyze(captures / "ms-1x-mindinsight/JOB3")]
+    assert len(steps) == 322

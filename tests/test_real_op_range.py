@@ -62,7 +62,8 @@ def test_the_mark_that_stop_closes_is_no_step(captures):
 
 def test_ticks_give_no_times_until_their_frequency_is_stated(captures):
     folder = captures / "ms-cpu-2.10.0-graph"
-    untimed, undated = analyze(folder)[0], analyze(folder, "--counter-mhz", "2445.41")[0]
+    first = min(folder.glob("*_ascend_ms"))
+    untimed, undated = analyze(first)[0], analyze(first, "--counter-mhz", "2445.41")[0]
     assert (untimed["step"], untimed["duration_ns"], untimed["start_ns"]) == (2, None, None)
     assert "--counter-mhz" in untimed["missing"]
     rows = map(json.loads, (folder / "expected/events.jsonl").read_text().splitlines())

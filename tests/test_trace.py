@@ -29,7 +29,7 @@ def assert_loads_whole(perfetto, results):
 
 @pytest.mark.parametrize("name", ["qwen-910b-level0", "eye-910b-level1", "addcmul-310b-level1"])
 def test_real_device_captures(perfetto, captures, name, tmp_path):
-    results = Results.of(captures / name, tmp_path)
+    results = Results.of(next((captures / name).glob("PROF_*")), tmp_path)
     trace = assert_loads_whole(perfetto, results)
     launched = "select count(*) from flow join slice on slice.id = slice_out where name = 'Node@launch'"
     assert trace.query(launched)[0][0] > 0
@@ -39,7 +39,27 @@ def test_real_device_captures(perfetto, captures, name, tmp_path):
 @pytest.mark.parametrize("name", ["ms-cpu-2.10.0-pynative", "ms-cpu-2.5.0.dev20250119-graph"])
 def test_real_host_captures(perfetto, captures, name, tmp_path):
     assert_loads_whole(perfetto, Results.of(anchored(captures / name, tmp_path / "run")[0], tmp_path / "dated"))
-    assert_loads_whole(perfetto, Results.of(captures / name, tmp_path / "undated", "--counter-mhz", "2445.41"))
+    assert_loads_whole(
+        perfetto,
+        Results.of(min((captures / name).glob("*_ascend_ms")), tmp_path / "undated", "--counter-mhz", "2445.41"),
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["pt-2rank-level1/text/rank0*", "pt-2rank-level0/db/rank1*", "kineto-gpu", "ms-910a-2023", "ms-gpu-2.2"]
+)
+def test_real_exports(perfetto, captures, name, tmp_path):
+    trace = assert_loads_whole(perfetto, Results.of(next(captures.glob(name)), tmp_path))
+    assert (trace.query("select count(*) from counter")[0][0] > 0) == name.startswith("pt-")
+
+
+def test_each_part_of_a_split_trace(perfetto, tmp_path):
+    capture, _ = write_rank(Job(framework="torch", level=1, run_ahead=1), tmp_path / "run")
+    results = Results.of(capture, tmp_path / "out", "--max-trace-mb", "0.01")
+    parts = sorted(results.trace_path.parent.glob("trace_view*"))
+    for results.trace_path in parts:
+        assert_loads_whole(perfetto, results)
+    assert len(parts) == 4
 
 
 @pytest.mark.parametrize("mode", ["ffts-level1", "tasks", "aicpu", "mc2", "static", "captured", "mstx", "950"])

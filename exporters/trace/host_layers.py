@@ -11,7 +11,6 @@ from ...stream.links import senders_of
 from ...stream.store import Store
 from ...stream.table import Spans
 from .events import FIRST_EXTRA_THREAD, Process
-from .parts import within
 from .scopes import Scopes
 
 ANNOTATION_THREADS = FIRST_EXTRA_THREAD * 3 // 2
@@ -60,8 +59,7 @@ def cpu_layer(store: Store, process: Process, scopes: Scopes, spans: Spans) -> I
 
 
 def cann_layer(store: Store, process: Process, level: int, spans: Spans) -> Iterator[None]:
-    for rows in store.calls() if level else ():
-        rows = pick(rows, within(rows["start"], spans))
+    for rows in store.calls(spans) if level else ():
         if level < 2:
             rows = pick(
                 rows, map_distinct(lambda name: not store.strings[name].startswith("Runtime@"), bool, rows["name"])

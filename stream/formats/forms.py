@@ -15,8 +15,10 @@ FORMS: tuple[Form, ...] = (
     record_shapes.FORM,
     *memory.RAW_FORMS,
     *legacy.RAW_FORMS,
-    *exports.FORMS,
-    *memory.EXPORTED_FORMS,
+    *exports.FRAMEWORK_FORMS,
+    *memory.FRAMEWORK_FORMS,
+    *exports.MSPROF_FORMS,
+    *memory.MSPROF_FORMS,
     *legacy.EXPORTED_FORMS,
 )
 

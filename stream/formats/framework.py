@@ -15,11 +15,11 @@ from .documents import Documents
 from .gc_record import GcReader
 from .memory.allocators import MindSporeMemoryReader, TorchMemoryReader
 from .memory.pool_totals import PoolTotalsReader
-from .memory.python_stacks import PythonStacks
 from .msprof.control import Control
 from .op_mark import OpMarkReader
 from .op_range import OpRangeReader
 from .profiler_info import Metadata, ProfilerInfo
+from .python_stacks import PythonStacks
 
 FORMATS = "op_range", "op_mark", "gc_record", "cpu_ops", "memory_usage", "memory_totals", "python_stack"
 FILE = re.compile(

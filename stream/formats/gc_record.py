@@ -7,8 +7,8 @@ import numpy as np
 from ..clock import Clock, nearest
 from ..columns import OP, OpKind, pick
 from ..inbox import Inbox, Piece
-from ..problems import Damage
 from ..store import Store
+from .packed import PackedReader
 
 _RECORD = np.dtype([(name, "<i8") for name in ("process", "start", "end")])
 
@@ -17,17 +17,10 @@ class GcReader:
     def __init__(self, inbox: Inbox, store: Store) -> None:
         self.inbox = inbox
         self._store = store
-        self._carry = b""
-        self._offset = 0
+        self._records = PackedReader(inbox, _RECORD)
 
     def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
-        inbox, data = self.inbox, self._carry + (piece.data if piece else b"")
-        records = np.frombuffer(data, _RECORD, len(data) // _RECORD.itemsize)
-        offsets = self._offset + _RECORD.itemsize * np.arange(len(records))
-        self._carry, self._offset = data[records.nbytes :], self._offset + records.nbytes
-        if piece is None and self._carry:
-            cause = f"the file ends {len(self._carry)} bytes into a record"
-            inbox.problems.report(inbox.name, self._offset, inbox.format, Damage.TORN_TAIL, cause)
+        inbox, (records, offsets) = self.inbox, self._records.read(piece)
         if not len(records):
             return
         clock = nearest(clocks, records["start"])

@@ -16,6 +16,7 @@ CACHED_TEXTS = 65_536
 class Tables:
     def __init__(self, target: Target, database: Database) -> None:
         self._target, self._connection = target, database.connection
+        self.file = database.name
         # A view could be a query that never ends.
         plain = "SELECT name FROM sqlite_master WHERE type = 'table' AND sql NOT LIKE 'CREATE VIRTUAL%'"
         self.names = {str(name).upper() for (name,) in self._connection.execute(plain)}

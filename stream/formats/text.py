@@ -2,8 +2,10 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal, InvalidOperation
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -19,6 +21,7 @@ MISSING = frozenset({"", "N/A", "n/a", "NA", "None"})
 _BLOCK_BYTES = 1 << 20
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]{1,19}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?")
 _ROUNDED_TIME = re.compile(r"[0-9][.,][0-9]{0,14}[eE]\+?1[0-9]")
 
 
@@ -52,7 +55,7 @@ class Lines:
 
 def plain(name: str) -> str:
     """A column's name, without what differs between releases and typists."""
-    return re.sub(r"[\s_]+", "", name).lower()
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).lower()
 
 
 class Rows:
@@ -107,7 +110,17 @@ class Rows:
         texts = self.texts(*names)
         if self._table.separator == ",":
             return texts
+        if self._has_decimal_commas:
+            texts = [text.replace(".", "") if _GROUPED.fullmatch(text) else text for text in texts]
         return [text.replace(",", ".") if text.count(",") == 1 else text for text in texts]
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        """Judged by the columns that have a unit, since shapes have commas too."""
+        with_unit = (
+            column for name, column in zip(self.header, self._columns, strict=True) if name.strip().endswith(")")
+        )
+        return any("," in text for column in with_unit for text in column)
 
     def _each(
         self, names: Sequence[str], texts: list[str], parse: Callable[[str], float], missing: float

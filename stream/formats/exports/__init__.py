@@ -13,7 +13,7 @@ _RANK = r"(?:_(?P<rank>[0-9]{1,9}))?"
 _TABLES = "api_statistic|operator_details|l2_cache|data_preprocess|nic|roce|pcie|hccs"
 _SUMMARIES = rf"communication(?:_matrix)?\.json|(?:{_TABLES})\.csv"
 
-FORMS = (
+FRAMEWORK_FORMS = (
     Form("summaries", _SUMMARIES, "communication.json", Part.SUMMARIES, read_summaries),
     Form("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Part.PREPARING, read_preparing),
     Form(
@@ -34,6 +34,8 @@ FORMS = (
         makes_capture=True,
         suffix=".json",
     ),
+)
+MSPROF_FORMS = (
     Form(
         "msprof_db",
         rf"msprof{_SUFFIX}\.db",

@@ -2,9 +2,9 @@
 
 import re
 
+from ...clock import EARLIEST_NS
 from ..form import Target
 
-EARLIEST_NS = 10**18  # 2001: no host has been up for that long
 _DEVICE = re.compile(r"(?:^|/)device_([0-9]{1,4})/")
 
 

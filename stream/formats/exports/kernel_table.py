@@ -27,6 +27,7 @@ _DETAILS = {
 }
 _COUNTER = re.compile(r"ai[cv]|.*(ratio|rate|cycles|time\(us\)|bw\(gb/s\)|fops|utilization.*)$")
 _NOT_COUNTERS = {plain(name) for name in (*_START, "Wait Time(us)", "Task Wait Time(us)")}
+_WHOLE = re.compile(r"([0-9]{1,9})([.,]0*)?")
 _COLLECTIVE_CORES = "HCCL", "COMMUNICATION"
 
 
@@ -66,7 +67,7 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
     tasks["detail"] = _details(target, rows) * (tasks["op_type"] != 0)
     devices, numbers = rows.integers("Device_id", missing=-1), rows.integers("Step Id", missing=-1)
     counters = {
-        header.strip(): rows.floats(header)
+        _counter_name(header): rows.floats(header)
         for header in rows.header
         if Part.KERNELS in target.parts and _COUNTER.match(plain(header)) and plain(header) not in _NOT_COUNTERS
     }
@@ -111,6 +112,11 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
             steps[number, step] = int(own["start"][inside].min(initial=low)), int(own["end"][inside].max(initial=high))
 
 
+def _counter_name(header: str) -> str:
+    name, bracket, unit = header.partition("(")
+    return "_".join(name.lower().split()) + bracket + (unit.lower() if plain(unit) == "us)" else unit.strip())
+
+
 def _interned(target: Target, texts: list[str]) -> list[int]:
     known = {text: 0 if text in MISSING else target.store.strings.intern(text) for text in dict.fromkeys(texts)}
     return list(map(known.__getitem__, texts))
@@ -122,7 +128,7 @@ def _details(target: Target, rows: Rows) -> Array:
     def describe(key: tuple[str, ...]) -> int:
         stated = {name: text for name, text in zip(_DETAILS, key, strict=True) if text not in MISSING}
         fields = {
-            name: int(text) if "Num" in name and re.fullmatch("[0-9]{1,9}", text) else text.strip('"')
+            name: int(whole[1]) if "Num" in name and (whole := _WHOLE.fullmatch(text)) else text.strip('"')
             for name, text in stated.items()
         }
         return target.store.strings.intern_object(fields)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...columns import Array, OpKind, TaskFlag
 from ...joins import map_distinct
-from ...op_types import is_pipeline, kernel_flags, range_meaning
+from ...op_types import is_pipeline, kernel_flags, name_hash, range_meaning
 from ...store import Store
 from ...strings import Strings
 from ..msprof.vocabulary import AI_CORE_WORK, HCCL_DATA_TYPES, HCCL_ELEMENT_BYTES
@@ -49,6 +49,8 @@ def group_of(name: str, store: Store, title: str = "") -> str:
     """The id of a collective's group, or failing that the three digits of it that are in its name."""
     short, known = short_group(name), store.extras.get(GROUPS)
     stated = title if len(title) > 3 and title.isdecimal() else ""
+    if short and str(name_hash(title[:200])).endswith(short):
+        return str(name_hash(title[:200]))
     return stated or (known.get(short) if isinstance(known, dict) else None) or short
 
 

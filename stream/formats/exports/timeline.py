@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...clock import EARLIEST_NS
 from ...columns import NEVER, NO_TIME, Array, pick
 from ...joins import groups
 from ...problems import Damage
@@ -108,7 +109,7 @@ class TimelineReader(Reader):
         if host := _HOST.search(events.around):
             staging.worker = host[1].decode()
         base = _BASE.search(events.around)
-        shift = int(base[1]) if base and file.first < dating.EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
+        shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
         shift = shift or dating.shift(target, name, file.first)
         if file.count and (file.refusal or not events.is_closed):
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))

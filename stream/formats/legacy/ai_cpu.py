@@ -12,11 +12,11 @@ from ...columns import Array, column_at, pick
 from ...problems import Damage
 from ..form import File, Target
 from ..msprof.records import layout
+from ..slices import SUFFIX, Slices, streams
 from .descriptions import Descriptions
 from .devices import AI_CPU, COMPUTING, Device, counter_clock, new_tasks
 from .findings import found
 from .op_names import short_name, type_in
-from .slices import SUFFIX, Slices, streams
 from .task_ids import TaskIds
 
 FILES = rf"DATA_PREPROCESS\.(?:dev\.)?AICPU{SUFFIX}"

@@ -13,8 +13,8 @@ from ..form import File, Target
 from ..msprof.records import layout
 from ..msprof.tensors import ENTRY, Tensors
 from ..msprof.vocabulary import DATA_TYPES, FORMATS, spell
+from ..slices import SUFFIX, Slices, streams
 from .findings import kept
-from .slices import SUFFIX, Slices, streams
 
 FILES = rf"Framework\.(?:[\w.]*(?:task_desc_info|graph_desc_info|point)|hash_dic|tensor_data_info){SUFFIX}"
 # `task` counts on past 65,535, where the device's id starts again.

@@ -10,9 +10,9 @@ from ...columns import columns
 from ...store import Store
 from ...table import Table
 from ..form import File, Target
+from ..slices import SUFFIX, streams
 from ..text import BATCH_ROWS, Lines
 from .findings import kept
-from .slices import SUFFIX, streams
 
 FILES = rf"DATA_PREPROCESS\.(?:dev\.)?AICPUMI{SUFFIX}|minddata_aicpu_(?P<rank>[0-9]{{1,9}})\.txt"
 READ = columns(i8="start end size", u4="name")  # times are the AI CPU's own microseconds

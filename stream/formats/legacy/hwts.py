@@ -10,8 +10,8 @@ from ...table import Table
 from ..form import File, Target
 from ..msprof import reader as msprof
 from ..msprof.task_log import TaskLog
+from ..slices import SUFFIX, Slices, streams
 from .devices import AI_CORE, AI_CPU, Device, counter_clock, new_tasks
-from .slices import SUFFIX, Slices, streams
 from .task_ids import ID_MASK, TaskIds
 
 FILES = rf"hwts\.(?:data|log\.data\.45\.dev\.profiler_default_tag){SUFFIX}"

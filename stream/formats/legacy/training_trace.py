@@ -8,11 +8,11 @@ import numpy as np
 from ...problems import Damage
 from ..form import File, Target
 from ..msprof.records import layout
+from ..slices import SUFFIX, Slices, streams
 from .descriptions import Descriptions
 from .devices import counter_clock
 from .findings import kept
 from .op_names import type_in
-from .slices import SUFFIX, Slices, streams
 from .step_points import MAX_COLLECTIVES, Collective, TracedStep, stage_steps
 
 FILES = rf"training_trace(?:\.[\w.]+)?{SUFFIX}"

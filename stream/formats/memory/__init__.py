@@ -24,10 +24,12 @@ RAW_FORMS: tuple[Form, ...] = (
         "task_memory_info", r"(?:un)?aging\.additional\.task_memory_info", "*.task_memory_info", cann.read_ge_events
     ),
 )
-EXPORTED_FORMS: tuple[Form, ...] = (
+FRAMEWORK_FORMS: tuple[Form, ...] = (
     _framework_table("operator_memory", Part.OP_MEMORY, tables.read_allocations),
     _framework_table("memory_record", Part.MEMORY_RECORDS, tables.read_records),
     _framework_table("npu_module_mem", Part.MODULE_MEMORY, tables.read_modules),
+)
+MSPROF_FORMS: tuple[Form, ...] = (
     Form(
         "msprof_operator_memory",
         rf"(?:ge_)?operator_memory{_STAMPED}",

@@ -10,8 +10,8 @@ from ...columns import Array, pick
 from ...inbox import Inbox, Piece
 from ...memory import EVENT, Action, Pool, blank, device_numbers
 from ...store import Store
+from ..ticks import UNIX_NS, Ticks
 from ..tlv import NO_FIELDS, Fields, Layout, TlvReader
-from .ticks import UNIX_NS, Ticks
 
 TORCH_NPU_DEVICE = 20
 TORCH_WORKSPACE = 1

@@ -11,11 +11,11 @@ from ...joins import map_distinct
 from ...memory import EVENT, MODULE, RECORD, UNKNOWN, Action, Pool, blank, device_numbers
 from ...problems import Damage
 from ..form import File, Target
-from ..legacy.slices import Slices
 from ..msprof.control import Control
 from ..msprof.records import RecordReader, host_layout, layout
+from ..packed import PackedReader
+from ..slices import Slices
 from .components import MODULES, name_modules
-from .packed import PackedReader
 
 # Version 2.0 of the collector puts the time where 1.0 has nothing.
 _SAMPLE = layout(32, short_us=(0, "<u4"), scope=(4, "<u4"), us=(8, "<u8"), ddr=(16, "<i8"), hbm=(24, "<i8"))
@@ -80,7 +80,7 @@ def read_ge_events(target: Target, files: list[File]) -> Iterator[None]:
         if prof is None or (clock := prof.host_control.clock) is None:
             _report_no_clock(target, stream)
             continue
-        reader, text = RecordReader(stream.inbox(), _GE), prof._dictionary.text
+        reader, text = RecordReader(stream.inbox(), _GE), prof.dictionary.text
         for piece in stream.pieces():
             if len(records := reader.read(piece)):
                 events = _ge_events(reader.timely(records, clock), clock)

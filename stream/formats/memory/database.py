@@ -95,7 +95,7 @@ def _select(
         timely = (found["start"] > 0) & (found["start"] < NEVER)
         if not timely.all():
             cause = f"rows of {table} have no usable {wanted['start']}"
-            target.report(table, 0, cause, Damage.BAD_TIME, int((~timely).sum()))
+            target.report(tables.file, 0, cause, Damage.BAD_TIME, int((~timely).sum()))
         if len(found := pick(found, timely)):
             found["device"] = device_numbers(found["device"])
             rows = blank(dtype, len(found))

@@ -9,7 +9,7 @@ from ...clock import Clock
 from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
 from ...joins import groups, map_distinct
 from ...store import Store
-from ...table import Table
+from ...table import Spans, Table
 from .dictionary import Dictionary
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors
@@ -166,8 +166,10 @@ class HostRecords:
         lows, highs = zip(self.calls.extent(), self.frames.extent(), strict=True)
         return min(lows), max(highs)
 
-    def named_calls(self) -> Iterator[Array]:
-        for calls in self.calls.in_order(self.frames):
+    def named_calls(self, near: Spans) -> Iterator[Array]:
+        """Those that start in these spans of Unix time, to within a tick."""
+        ticks = [(self.clock.to_ticks(low), self.clock.to_ticks(high)) for low, high in near]
+        for calls in self.calls.in_order(self.frames, spans=ticks):
             spans = convert(calls, SPAN)
             spans["start"], spans["end"] = self.clock.to_ns(calls["start"]), self.clock.to_ns(calls["end"])
             labels = map_distinct(self._label_call, np.uint32, calls["level"], calls["type"], calls["item"])

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...clock import Clock
 from ...columns import Array
-from ...inbox import PIECE_BYTES, Inbox
 from ...store import Timeline
 from ..form import File, Target
+from ..slices import streams
 from .control import Control
 from .records import RecordReader
 
@@ -31,11 +31,11 @@ def by_device(target: Target, files: list[File]) -> Iterator[DeviceFiles]:
     """For the devices whose own task log has been read: these files only add to its tasks."""
     if (prof := target.prof) is None:
         return
-    streams: dict[int, dict[str, list[File]]] = {}
+    held: dict[int, dict[str, list[File]]] = {}
     for file in files:
         if path := _PATH.fullmatch(file.name.removeprefix(prof.prefix)):
-            streams.setdefault(int(path["device"]), {}).setdefault(path["kind"], []).append(file)
-    for device, own in streams.items():
+            held.setdefault(int(path["device"]), {}).setdefault(path["kind"], []).append(file)
+    for device, own in held.items():
         timeline, control = target.store.devices.get(device), prof.device_controls.get(device)
         if timeline and control and control.info and control.clock:
             yield DeviceFiles(timeline, control, control.clock, control.info.is_v6, prof.wide_streams, own)
@@ -44,17 +44,6 @@ def by_device(target: Target, files: list[File]) -> Iterator[DeviceFiles]:
 def records_of(
     target: Target, files: list[File], dtype: np.dtype[Any], magic: int
 ) -> Iterator[tuple[RecordReader, Array]]:
-    stem = re.sub("[0-9]+$", "", files[0].name)
-    inbox = Inbox(stem, target.format, target.store.spool, target.store.problems, sliced=True)
-    reader = RecordReader(inbox, dtype, magic)
-    for file in files:
-        number = int(file.name.rpartition("_")[2])
-        inbox.add(b"", number)
-        with file.open() as opened:
-            while data := opened.read(PIECE_BYTES):
-                inbox.add(data, number)
-                while not inbox.drained and (piece := inbox.take(final=True)):
-                    records = reader.read(piece)
-                    target.add_records(len(records))
-                    yield reader, records
-    reader.read(None)
+    for stream in streams(target, files):
+        reader = RecordReader(stream.inbox(), dtype, magic)
+        yield from ((reader, records) for records in stream.read_by(reader))

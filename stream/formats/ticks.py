@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...clock import Clock, nearest
-from ...columns import Array
-from ...inbox import Inbox
+from ..clock import Clock, nearest
+from ..columns import Array
+from ..inbox import Inbox
 
 UNIX_NS = Clock(dated=False)  # passes times through, with no anchor to judge them by
 

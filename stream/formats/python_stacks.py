@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import OP, SPAN, Array, OpKind, column_at, columns, convert, join, pick
-from ...inbox import Inbox, Piece
-from ...joins import groups, map_distinct, pair_edges
-from ...problems import Damage
-from ...sorter import Sorter
-from ...store import Store
-from ...table import Table
-from ..tlv import Fields, Layout, TlvReader
+from ..clock import Clock
+from ..columns import OP, SPAN, Array, OpKind, column_at, columns, convert, join, pick
+from ..inbox import Inbox, Piece
+from ..joins import groups, map_distinct, pair_edges
+from ..problems import Damage
+from ..sorter import Sorter
+from ..store import Store
+from ..table import Table
 from .packed import PackedReader
 from .ticks import Ticks
+from .tlv import Fields, Layout, TlvReader
 
 MODULE_SEPARATOR = "######"  # between a module's class and its identity
 RETURN_BIT, LAST_TAG = 1, 3  # Python's call and return, then C's

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...columns import Array
-from ...inbox import Inbox, Piece
-from ...problems import Damage
+from ..columns import Array
+from ..inbox import Inbox, Piece
+from ..problems import Damage
 
 
 class PackedReader:

@@ -1,4 +1,4 @@
-"""The slices of an old Ascend job: `<stream>.<device>[.<job>].slice_<n>`. Records and lines straddle them."""
+"""Sliced streams that are read once they are whole: `<stream>.<device>[.<job>].slice_<n>`. Records and lines straddle them."""
 
 import re
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...columns import Array
-from ...inbox import PIECE_BYTES, Inbox, Piece
-from ...problems import Damage
-from ..form import File, Target
-from ..msprof.records import HOST_MAGIC, RecordReader
+from ..columns import Array
+from ..inbox import PIECE_BYTES, Inbox, Piece
+from ..problems import Damage
+from .form import File, Target
+from .msprof.records import HOST_MAGIC, RecordReader
 
 SUFFIX = r"\.[0-9]{1,4}(?:\.[a-z][a-z0-9]*)?\.slice_[0-9]{1,9}"
 MAX_ENTRY_BYTES = 1 << 20
@@ -54,7 +54,9 @@ class Slices:
             return content.read(2) == HOST_MAGIC.to_bytes(2, "little")
 
     def records(self, dtype: np.dtype[Any]) -> Iterator[Array]:
-        reader = RecordReader(self.inbox(), dtype)
+        return self.read_by(RecordReader(self.inbox(), dtype))
+
+    def read_by(self, reader: RecordReader) -> Iterator[Array]:
         for piece in self.pieces():
             records = reader.read(piece)
             self._target.add_records(len(records))
