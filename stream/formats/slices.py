@@ -1,4 +1,4 @@
-"""Sliced streams that are read once they are whole: `<stream>.<device>[.<job>].slice_<n>`. Records and lines straddle them."""
+"""Sliced streams that are read once whole: `<stream>.<device>[.<job>].slice_<n>`. Records and lines straddle slices."""
 
 import re
 from collections.abc import Iterator

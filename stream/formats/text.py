@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal, InvalidOperation
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 
 import numpy as np
@@ -155,12 +155,20 @@ def fixed_point(texts: Sequence[str], scale: int) -> Array | None:
     digits, point = data.reshape(-1, width) - np.uint8(ord("0")), width - 2 - decimals
     if decimals and (data[point::width] != ord(".")).any():
         return None
-    places = [place for place in range(width - 1) if place != point or not decimals]
-    digits = digits[:, places]
-    if digits.max() > 9 or (len(places) == 19 and digits[:, 0].max() > 3):
+    # With as many digits as there are places for them, and none at the point or the gap, all those places have one.
+    weights = _weights(width, decimals)
+    if (data[width - 1 :: width] != ord(" ")).any() or np.count_nonzero(digits < 10) != len(texts) * (
+        width - 1 - bool(decimals)
+    ):
         return None
-    values: Array = digits.astype(np.int64) @ 10 ** np.arange(len(places) - 1, -1, -1)
-    return values
+    values: Array = np.einsum("ij,j->i", digits, weights)
+    return None if weights[0] == 10**18 and digits[:, 0].max() > 3 else values
+
+
+@cache
+def _weights(width: int, decimals: int) -> Array:
+    powers = 10 ** np.arange(width - 2 - bool(decimals), -1, -1)
+    return np.append(np.insert(powers, len(powers) - decimals, 0) if decimals else powers, 0)
 
 
 class Csv:

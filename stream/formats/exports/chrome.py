@@ -16,7 +16,7 @@ from ...problems import Damage
 MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_HEADER_BYTES = 16 << 20
 MAX_DAMAGED_PLACES = 1000
-PIECE_BYTES = 512 << 10
+PIECE_BYTES = 128 << 10  # so that its events fit the processor's cache, which is worth a third of the time
 CUTS_TRIED = 3
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+(?:\[|\{.*?"traceEvents"\s*+:\s*+\[)', re.DOTALL)
 _MAY_START = re.compile(rb"(?:\xef(?:\xbb\xbf?)?)?\s*+(?:\{|\Z)")

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, field
 
-from ...columns import NEVER, NO_TIME, UNSET, Array, columns
+from ...columns import NEVER, NO_TIME, UNSET, Array, columns, join
 from ...strings import Strings
 from ..op_range import FLOPS, MODULES, SCALARS, SHAPES, STACK, TYPES
 from ..text import fixed_point, scaled
@@ -102,7 +102,9 @@ class Lane(NamedTuple):
 # `link` joins a launch to its task, or an arrow's ends. `number` is a task's id or an op's sequence number.
 # `thread` is the forward thread of an op. `detail` is a task's type, or else a JSON object.
 EVENT = columns(i8="start end link number", u4="lane name detail model context thread")
-DETAILED_TRANSFER = columns(u8="bytes notify", u4="stream task context source target link transport data_type")
+DETAILED_TRANSFER = columns(
+    i8="start end", u8="bytes notify", u4="stream task context source target link transport data_type"
+)
 
 LAUNCH_ARROWS = "HostToDevice", "async_acl_npu", "async_npu"  # best first
 HANDOFF_ARROWS = "async_mindspore"
@@ -196,8 +198,8 @@ class Columns:
             if event.ph == "M" and len(self.labels) < MAX_LANES and not event.name.endswith("sort_index"):
                 thread = event.tid if event.name == "thread_name" else 0
                 self.labels[file, event.name, event.pid, thread] = str(event.args.name or event.args.labels)[:200]
-        arrows = self._arrows([event for event in others if event.ph in ("s", "f")])
-        return np.concatenate((rows, arrows), dtype=EVENT) if len(arrows) else rows, transfers
+        arrows = [event for event in others if event.ph in ("s", "f")]
+        return join((rows, self._arrows(arrows)), EVENT) if arrows else rows, transfers
 
     def _slices(self, events: list[Event]) -> tuple[Array, Array]:
         rows = np.zeros(len(events), EVENT)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...clock import EARLIEST_NS
-from ...columns import NEVER, NO_TIME, Array, pick
-from ...joins import groups
+from ...columns import NEVER, NO_TIME, Array, join, pick
+from ...joins import groups, map_distinct
 from ...problems import Damage
 from ...store import Store
 from ...table import Table
@@ -23,9 +23,6 @@ from .lanes import Handler, Lanes
 _BASE = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})')
 _RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{]*?"rank"\s*:\s*([0-9]{1,9})')
 _HOST = re.compile(rb'"host_name"\s*:\s*"([\w.-]{1,200})"')
-_TRANSFER = np.dtype(
-    [("start", "<i8"), ("end", "<i8"), *((name, DETAILED_TRANSFER[name]) for name in DETAILED_TRANSFER.names or ())]
-)
 BATCH_ROWS = 65_536
 
 
@@ -41,20 +38,23 @@ class TimelineReader(Reader):
         super().__init__(store)
         self._files: dict[str, _File] = {}
         self._columns = Columns(store.strings)
-        self._rows, self._transfers = Table(store.spool, EVENT), Table(store.spool, _TRANSFER)
+        self._rows, self._transfers = Table(store.spool, EVENT), Table(store.spool, DETAILED_TRANSFER)
 
     def is_whole(self, name: str) -> bool:
         return name in self._files and self._files[name].events.is_whole
 
     def add(self, name: str, data: bytes | None) -> None:
         file = self._files.setdefault(name, _File())
+        found = []
         for events in () if file.refusal else file.events.read(data):
             try:
-                self._keep(file, *self._columns.of(name, events))
+                found.append(self._columns.of(name, events))
             except OverflowError as error:
                 file.refusal = str(error)
-                return
+                break
             file.count += len(events)
+            events.clear()  # so that the next ones are made in memory that is still in the cache
+        self._keep(file, join((rows for rows, _ in found), EVENT), join((more for _, more in found), DETAILED_TRANSFER))
 
     def finish(self, target: Target, names: Sequence[str]) -> Iterator[None]:
         for name in names:
@@ -82,12 +82,10 @@ class TimelineReader(Reader):
 
     def _keep(self, file: _File, rows: Array, transfers: Array) -> None:
         if len(transfers):
-            sorts = np.array([self._columns.lanes[lane].sort for lane in rows["lane"].tolist()])
-            rows["number"][sorts == Sort.TRANSFER] = len(self._transfers) + np.arange(len(transfers))
-            kept = np.zeros(len(transfers), _TRANSFER)
-            for name in DETAILED_TRANSFER.names or ():
-                kept[name] = transfers[name]
-            self._transfers.append(kept)
+            lanes = self._columns.lanes
+            own = map_distinct(lambda lane: lanes[lane].sort == Sort.TRANSFER, bool, rows["lane"])
+            rows["number"][own] = len(self._transfers) + np.arange(len(transfers))
+            self._transfers.append(transfers)
         timed = (rows["start"] >= 0) & (rows["end"] != NO_TIME) & (rows["end"] < NEVER // 2)
         rows = pick(rows, timed)
         file.timeless += len(timed) - len(rows)
