@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from ..exporters.manifest import extent
 from ..exporters.series import Arrival, Series
 from ..stream.columns import NO_TIME, SECOND
 from ..stream.engine import Progress
@@ -79,10 +80,13 @@ class Counting:
     def _identify(self, reading: Reading) -> None:
         """A job that is run again may put a new capture at the same path."""
         heads = reading.tail.identifying_heads()
-        if any(self.ledger.heads.get(name, head) != head for name, head in heads.items()):
+        now = extent(reading.engine) if reading.engine.imports.holds_steps else None
+        is_later = bool(now and self.ledger.until is not None and now[0] > self.ledger.until)
+        if is_later or any(self.ledger.heads.get(name, head) != head for name, head in heads.items()):
             self.ledger, self._writer, self._series = Ledger(), None, {}
             self._old_bytes, self._old_until = 0, NO_TIME
         self.ledger.heads |= heads
+        self.ledger.until = max(now[1], self.ledger.until or now[1]) if now else self.ledger.until
 
     def _count_bytes(self, reading: Reading) -> None:
         self._registry.figures.bytes_read += reading.bytes_read - self._bytes

@@ -9,7 +9,7 @@ from ..stream.engine import is_stream
 from ..stream.formats import framework
 from ..stream.formats.forms import form_of
 from .layout import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
-from .loose_traces import is_trace
+from .loose_traces import traces_among
 from .own_output import MANIFEST, is_own_output
 
 _FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
@@ -124,8 +124,7 @@ def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]
 
 
 def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
-    traces = (name for name in files if ".json" in name.lower() and is_trace(folder / name))
-    return [Source(folder, file=name) for name in sorted(traces) if f"{name}\0".removesuffix(".gz\0") not in files]
+    return [Source(folder, file=name) for name in traces_among(folder, files)]
 
 
 def _makes_capture(name: str) -> bool:

@@ -13,6 +13,7 @@ def access(source: Source) -> Access:
     return Access(
         open=lambda name: open(open_plain(source.folder / name), "rb"),
         connect=lambda name: _connect(source.folder / name),
+        exists=lambda name: os.path.lexists(source.folder / name),
         alone=bool(source.file),
     )
 

@@ -27,6 +27,7 @@ MAX_NAME_BYTES = 200  # leaves room for a suffix
 class _Earlier(msgspec.Struct):
     path: str
     sources: list[SourceFile]
+    extent_ns: tuple[int, int] | None = None
 
 
 def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[None, None, Path]:
@@ -91,6 +92,11 @@ def _place(parent: Path, manifest: Manifest, reading: Reading) -> tuple[Path, by
 def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool:
     """Only if all that was behind the earlier files has been read again. The frameworks rewrite their JSON files."""
     sources = {source.name: source for source in manifest.sources}
+    # The first bytes of an export say nothing of when it was recorded, so its times tell it from another job's.
+    if reading.engine.imports.holds_steps and (then := earlier.extent_ns):
+        now = manifest.extent_ns
+        if not (now and now[0] <= then[1] and then[0] <= now[1]):
+            return False
     return earlier.path == manifest.path and all(
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources

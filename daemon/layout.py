@@ -31,7 +31,7 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
 def is_input(name: str) -> bool:
     """Whether the engine reads the file at this path within a capture."""
     # Only the oldest captures have a `data` folder of their own. Any other one is the user's.
-    return is_stream(name) or (form_of(name) is not None and (".slice_" in name or not name.startswith("data/")))
+    return (".slice_" in name or not name.startswith("data/")) and (is_stream(name) or form_of(name) is not None)
 
 
 def rank_in_path(name: str) -> int | None:

@@ -19,6 +19,7 @@ class _Device:
 class Ledger:
     def __init__(self) -> None:
         self.heads: dict[str, int] = {}  # of the files that tell this capture from another at its path
+        self.until: int | None = None  # the last time in an export, whose first bytes do not
         self.logged: set[tuple[str, Damage] | str] = set()
         self.decode_errors: Counter[str] = Counter()
         self._devices: dict[int | None, _Device] = {}

@@ -1,4 +1,4 @@
-"""Tells a profiler's trace from other JSON by its first bytes: Kineto's files have no fixed name."""
+"""Tells a profiler's trace from other JSON by its first bytes: Kineto's files need have no fixed name."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from .layout import head_of
 
 HEAD_BYTES = 32 << 10
+MAX_OPENED = 4096  # a folder with more JSON files is a dataset
 _NAME = re.compile(r".*\.json(\.gz)?", re.IGNORECASE | re.DOTALL)
 _OURS = b'{"displayTimeUnit":"ns",'
 _KINETO = re.compile(rb'"schemaVersion"\s*:.*"(traceEvents|deviceProperties)"\s*:', re.DOTALL)
@@ -16,9 +17,17 @@ _EVENT = re.compile(rb'"ph"\s*:\s*"[XM]"')
 _PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id|MindSpore|python_function)"')
 
 
-def is_trace(path: Path) -> bool:
+def traces_among(folder: Path, files: list[str]) -> list[str]:
+    """Of a trace and its zipped copy, the plain one."""
+    named = set(filter(_NAME.fullmatch, files))
+    candidates = sorted(name for name in named if name[-3:].lower() != ".gz" or name[:-3] not in named)
+    may_open = len(candidates) <= MAX_OPENED
+    return [name for name in candidates if ".pt.trace.json" in name or (may_open and _is_trace(folder / name))]
+
+
+def _is_trace(path: Path) -> bool:
     try:
-        return bool(_NAME.fullmatch(path.name)) and _looks_like_one(path, os.lstat(path).st_ctime_ns)
+        return _looks_like_one(path, os.lstat(path).st_ctime_ns)
     except (OSError, zlib.error):
         return False
 

@@ -2,12 +2,13 @@
 
 import time
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from ..exporters.labels import Labels, RankInfo
-from ..exporters.manifest import Manifest, SourceFile, counts
+from ..exporters.manifest import Manifest, SourceFile, counts, extent
 from ..stream.columns import SECOND
 from ..stream.engine import Engine, Progress, Settings
 from ..stream.notes import notes
@@ -36,7 +37,7 @@ class Reading:
     def __init__(self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False) -> None:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
-        self._offered: object = None
+        self._offered = 0, False  # how many names the imports have had, and whether the rank was known then
         self._spool = SpoolFiles(spool)
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
@@ -95,7 +96,9 @@ class Reading:
         return RankInfo(*map(_label, (self.rank, self.stage, self.framework, self.framework_version)))
 
     def labels(self, device: int | None) -> Labels:
-        return Labels(self.named.run, _label(self.worker), _label(device))
+        # An export seldom names its host, and the ranks of two hosts must not share a series.
+        by_rank = f"rank{self.rank}" if self.engine.imports.holds_steps and self.rank is not None else None
+        return Labels(self.named.run, _label(self.worker or by_rank), _label(device))
 
     def has_ended(self) -> bool:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
@@ -173,6 +176,7 @@ class Reading:
             complete=ended and not (problems or totals["lost_tasks"] or totals["incomplete_steps"]),
             ended=ended,
             settings={key: getattr(config, key) for key in _SETTINGS},
+            extent_ns=extent(self.engine),
             counts=totals,
             records=dict(sorted(store.records.items())),
             clock_offsets_ns={device: timeline.lead for device, timeline in sorted(store.devices.items())},
@@ -189,9 +193,10 @@ class Reading:
         files, imports = self.tail.files, self.engine.imports
         if not files[name].is_import:
             return self._is_own(name)
-        if self._offered != (state := (len(files), self.engine.host_info is None)):
+        if self._offered != (state := (len(files), self.engine.host_info is not None)):
+            new = islice(reversed(files), len(files) - self._offered[0] * (self._offered[1] == state[1]))
             self._offered = state
-            imports.offer(list(filter(self._is_own, files)))
+            imports.offer(filter(self._is_own, list(new)))
         return imports.wants(name)
 
     def _is_own(self, name: str) -> bool:

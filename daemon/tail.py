@@ -122,9 +122,10 @@ class Tail:
     def survey(self, raw: Part = Part.NONE) -> Signature:
         """Looks at every file that would be read, and reads none."""
         self._list(sweep=True)
-        raw |= forms.raw_parts(self.files)
-        chosen = forms.choose(self.files, raw, {}, bool(self._source.file))
-        wanted = {name for _, names in chosen.values() for name in names}
+        holdings = forms.Holdings(bool(self._source.file), raw)
+        for name in self.files:
+            holdings.add(name)
+        wanted = {name for form in holdings.choose({}) for name in holdings.names(form)}
         self.files = {name: file for name, file in self.files.items() if not file.is_import or name in wanted}
         modified = []
         for file in self.files.values():
@@ -134,7 +135,7 @@ class Tail:
                 modified.append(status.st_mtime_ns)
         files = self.files.values()
         changed_ns = max((file.changed_ns for file in files), default=0)
-        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0), raw)
+        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0), holdings.raw)
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""
@@ -163,6 +164,7 @@ class Tail:
                 self.errors[file.name] = error.strerror or str(error)
             if (is_closed := f"{file.name}.done" in self.files) or file.is_control or file.is_import:
                 file.close()
+            is_closed |= file.order[0] == _WHOLE and ".slice_" in file.name
             if (is_closed or file.name.endswith(".done")) and 0 < before == file.offset:
                 del self._active[file.name]
 

@@ -29,6 +29,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     complete: bool
     ended: bool
     settings: dict[str, object]
+    extent_ns: tuple[int, int] | None
     counts: dict[str, int]
     records: dict[str, int]
     clock_offsets_ns: dict[int, int]
@@ -42,6 +43,13 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def extent(engine: Engine) -> tuple[int, int] | None:
+    """From the first op or task to the last, in whatever times those have."""
+    tables = engine.store.ops, *(timeline.tasks for timeline in engine.store.devices.values())
+    firsts, lasts = zip(*(table.extent() for table in tables), strict=True)
+    return (min(firsts), max(lasts)) if min(firsts) <= max(lasts) else None
 
 
 def counts(engine: Engine) -> dict[str, int]:

@@ -1,13 +1,13 @@
 """Runs the readers of the forms that were chosen for a capture."""
 
 import sqlite3
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import IO, NamedTuple
 
 from .formats.form import TIMELINE, Database, File, Form, Part, Reader, Target
-from .formats.forms import Chosen, choose, raw_parts
+from .formats.forms import Holdings
 from .formats.msprof.reader import ProfReader
 from .formats.unzip import PIECE_BYTES, Unzipper
 from .problems import Damage
@@ -20,17 +20,18 @@ class Access(NamedTuple):
 
     open: Callable[[str], IO[bytes]]
     connect: Callable[[str], sqlite3.Connection]
+    exists: Callable[[str], bool]
     alone: bool = False  # the capture is a single file
 
 
 class Imports:
     def __init__(self, store: Store, access: Access | None) -> None:
         self.staging = Staging(store.spool)
-        self.chosen: dict[Form, Chosen] = {}
+        self.chosen: dict[Form, Part] = {}
         self._store, self._access = store, access
-        self._names: Collection[str] = ()
-        self._raw = Part.NONE
-        self._form_of: dict[str, Form] = {}
+        self._holdings = Holdings(bool(access and access.alone))
+        self._raw_names: set[str] = set()
+        self._form_of: dict[str, Form] = {}  # of the chosen exports
         self._readers: dict[Form, Reader] = {}
         self._unzippers: dict[str, Unzipper] = {}
         self._gave: dict[Form, Part] = {}
@@ -38,7 +39,7 @@ class Imports:
     @property
     def holds_steps(self) -> bool:
         """Whether steps depend on rows that can be put in order only when their files have ended."""
-        return any(chosen.parts & TIMELINE for chosen in self.chosen.values())
+        return any(parts & TIMELINE for parts in self.chosen.values())
 
     @property
     def is_whole(self) -> bool:
@@ -53,13 +54,15 @@ class Imports:
     def has_unread_exports(self) -> bool:
         return any(not form.is_raw and form not in self._gave for form in self.chosen)
 
-    def offer(self, names: Collection[str]) -> None:
-        """Takes the names of all the capture's files, whenever there are more."""
-        self._names, self._raw = names, raw_parts(names)
+    def offer(self, names: Iterable[str]) -> None:
+        """Takes the names of the capture's files, of every kind, as they appear."""
+        for name in names:
+            if (form := self._holdings.add(name)) and form.is_raw:
+                self._raw_names.add(name)
         self._choose()
 
     def wants(self, name: str) -> bool:
-        return name in self._form_of
+        return name in self._form_of or name in self._raw_names
 
     def feed(self, name: str, data: bytes) -> Iterator[None]:
         form = self._form_of[name]
@@ -74,12 +77,12 @@ class Imports:
 
     def finish(self, prof: ProfReader | None, raw: bool) -> Iterator[None]:
         """Ends the chosen forms, raw or not. It stops after one that lacks a part: a poorer form may now be wanted."""
-        for form, chosen in list(self.chosen.items()):
+        for form, parts in list(self.chosen.items()):
             if form.is_raw == raw and form not in self._gave:
-                yield from self._read(form, chosen.names, self._target(form, prof))
-                self._gave[form] = chosen.parts if raw else chosen.parts & self._found(form)
+                yield from self._read(form, self._holdings.names(form), self._target(form, prof))
+                self._gave[form] = parts if raw else parts & self._found(form)
                 self._choose()
-                if self._gave[form] != chosen.parts:
+                if self._gave[form] != parts:
                     return
 
     def _read(self, form: Form, names: tuple[str, ...], target: Target) -> Iterator[None]:
@@ -89,6 +92,11 @@ class Imports:
             yield from self._reader(form).finish(target, names)
             return
         assert self._access
+        # CANN deletes old slices at its storage limit, and a framework its own files after its analysis.
+        if gone := [name for name in names if not self._access.exists(name)]:
+            target.report(gone[0], 0, "it was deleted before the capture ended", Damage.MISSING_FILE, len(gone))
+        if not (names := tuple(filter(self._access.exists, names))):
+            return
         opened = [names[0]]
         try:
             if form.read:
@@ -130,7 +138,7 @@ class Imports:
         return found
 
     def _target(self, form: Form, prof: ProfReader | None) -> Target:
-        return Target(self._store, self.staging, form.name, self.chosen[form].parts, prof)
+        return Target(self._store, self.staging, form.name, self.chosen[form], prof)
 
     def _reader(self, form: Form) -> Reader:
         if form not in self._readers:
@@ -139,8 +147,9 @@ class Imports:
         return self._readers[form]
 
     def _choose(self) -> None:
-        self.chosen = choose(self._names, self._raw, self._gave, bool(self._access and self._access.alone))
-        self._form_of = {name: form for form, chosen in self.chosen.items() for name in chosen.names}
+        self.chosen = self._holdings.choose(self._gave)
+        exports = (form for form in self.chosen if not form.is_raw)
+        self._form_of = {name: form for form in exports for name in self._holdings.names(form)}
 
 
 def _is_zipped(name: str) -> bool:

@@ -7,7 +7,7 @@ from test_simulator import write_rank
 
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, Results, analyze, until
-from support.exports import trace_events
+from support.exports import KERNELS, trace_events
 from support.files import append, copy
 
 
@@ -94,3 +94,26 @@ def test_an_old_jobs_raw_folder_and_its_analysed_files_are_one_capture(captures,
     steps = [(step["step"], step["compute_ns"]) for step in analyze(folder)]
     assert steps == [(step["step"], step["compute_ns"]) for step in analyze(captures / "ms-1x-mindinsight/JOB3")]
     assert len(steps) == 322
+
+
+def test_another_jobs_export_at_the_same_path_is_counted_and_replaces_nothing(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        path = daemon.root / "job/capture/kernel_details.csv"
+        append(path, KERNELS.encode())
+        daemon.wait_until_closed(1)
+        path.write_text(KERNELS.replace("1750000000", "1750000900"))
+        until(lambda: daemon.log.count("finalized") == 2)
+        assert daemon.total("steps_total") == 2
+    assert [results.folder.name for results in Results.under(daemon.output)] == ["capture", "capture-2"]
+
+
+def test_traces_of_two_hosts_first_devices_are_two_series(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        for rank in (0, 8):
+            trace = {"schemaVersion": 1, "distributedInfo": {"rank": rank}, "traceEvents": trace_events(2)}
+            append(daemon.root / f"job/{rank}.json", json.dumps(trace).encode())
+        daemon.wait_until_closed(2)
+        assert {sample.labels["worker"]: sample.value for sample in daemon.samples("steps_total")} == {
+            "rank0": 2,
+            "rank8": 2,
+        }

@@ -120,6 +120,7 @@ class Process:
     def __init__(self, events: Events, pid: int, name: str, label: str) -> None:
         self.events, self.pid = events, pid
         self._name, self._label = name, label
+        self._has_appeared = False
         self._lanes: dict[int, Lanes] = {}
         self._tids: dict[tuple[int, int], int] = {}
 
@@ -145,18 +146,22 @@ class Process:
     def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
         if (kept := within(times, self.events.host)).any():
             times, values = times[kept], {key: each[kept] for key, each in values.items()}
-            self._tid("", 0, 0)
+            self._appear()
             args = (
                 dict(zip(values, row, strict=True)) for row in zip(*(v.tolist() for v in values.values()), strict=True)
             )
             self.events.write(map(_Counter, repeat(name), repeat(self.pid), self.events.times(times), args))
 
-    def _tid(self, title: str, thread: int, lane: int) -> int:
-        describe = self.events.describe
-        if not self._tids:
+    def _appear(self) -> None:
+        if not self._has_appeared:
+            self._has_appeared, describe = True, self.events.describe
             describe("process_name", self.pid, 0, name=self._name)
             describe("process_labels", self.pid, 0, labels=self._label)
             describe("process_sort_index", self.pid, 0, sort_index=self.pid)
+
+    def _tid(self, title: str, thread: int, lane: int) -> int:
+        self._appear()
+        describe = self.events.describe
         if (thread, lane) not in self._tids:
             tid = self._tids[thread, lane] = self.events.extra_thread() if lane else thread
             name = title.replace("{}", str(thread % FIRST_EXTRA_THREAD)) + f" ({lane + 1})" * bool(lane)

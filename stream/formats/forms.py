@@ -1,9 +1,7 @@
 """Every form besides the live raw streams, richest first, and the choice among those that a capture holds."""
 
 import re
-from collections.abc import Collection
 from functools import lru_cache
-from typing import NamedTuple
 
 from . import exports, framework, legacy, memory, record_shapes
 from .form import Form, Part
@@ -27,11 +25,6 @@ _STAMP = re.compile(r"_([0-9]{14,17})(?=\.)")
 _SLICE = re.compile(r"_slice_[0-9]+")
 _BY_FRAMEWORK = Part.HOST | Part.OP_MEMORY | Part.MEMORY_RECORDS
 _BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY | Part.SUMMARIES | Part.PREPARING
-
-
-class Chosen(NamedTuple):
-    parts: Part
-    names: tuple[str, ...]
 
 
 def form_of(path: str, alone: bool = False) -> Form | None:
@@ -58,32 +51,46 @@ def rank_of(path: str) -> int | None:
     return int(rank) if rank else None
 
 
-def raw_parts(names: Collection[str]) -> Part:
-    """The parts that no export of these raw files can add to."""
-    own = [file for name in names if (file := framework.FILE.fullmatch(name))]
-    of_cann = [file for name in names if (file := msprof.FILE.fullmatch(name))]
-    # On a CPU target MindSpore writes no profiler_info, and its trace is made from the cpu_* files alone.
-    if any(file["cpu_ops"] and "/" in file[0] for file in own) and not (of_cann or any(file["info"] for file in own)):
-        return ~Part.NONE
-    parts = _BY_FRAMEWORK if any(file["op_range"] for file in own) else Part.NONE
-    if any(file["log"] in ("stars_soc", "hwts") for file in of_cann):
-        parts |= _BY_CANN
-    return parts
+class Holdings:
+    """The names of a capture's files. A long capture gains thousands, so adding one does not look at the others."""
 
+    def __init__(self, alone: bool, raw: Part = Part.NONE) -> None:
+        self._alone, self._raw = alone, raw
+        self._names: dict[Form, dict[str, None]] = {}
+        self._streams: set[str] = set()  # the kinds of live file
 
-def choose(names: Collection[str], taken: Part, gave: dict[Form, Part], alone: bool = False) -> dict[Form, Chosen]:
-    """The files to read. `gave` is what the forms that have been read to their end really had."""
-    held: dict[Form, list[str]] = {}
-    for name in names:
-        if form := form_of(name, alone):
-            held.setdefault(form, []).append(name)
-    chosen = {}
-    for form in sorted(held, key=FORMS.index):
-        parts = form.gives if form.is_raw else form.gives & ~taken
-        if parts or form.is_raw:
-            chosen[form] = Chosen(parts, _latest(held[form]))
-            taken |= gave.get(form, parts)
-    return chosen
+    def add(self, name: str) -> Form | None:
+        if file := framework.FILE.fullmatch(name):
+            self._streams.update(kind for kind in ("op_range", "info") if file[kind])
+            self._streams.update(["cpu_ops"] if file["cpu_ops"] and "/" in name else [])
+        elif file := msprof.FILE.fullmatch(name):
+            self._streams.update(("cann", file["log"] or ""))
+        if form := form_of(name, self._alone):
+            self._names.setdefault(form, {})[name] = None
+        return form
+
+    @property
+    def raw(self) -> Part:
+        """The parts that no export can add to."""
+        streams = self._streams
+        # On a CPU target MindSpore writes no profiler_info, and its trace is made from the cpu_* files alone.
+        if "cpu_ops" in streams and not streams & {"cann", "info"}:
+            return ~Part.NONE
+        parts = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Part.NONE)
+        return parts | _BY_CANN if streams & {"stars_soc", "hwts"} else parts
+
+    def choose(self, gave: dict[Form, Part]) -> dict[Form, Part]:
+        """The forms to read, and for what. `gave` is what those that have been read to their end really had."""
+        chosen, taken = {}, self.raw
+        for form in filter(self._names.__contains__, FORMS):
+            parts = form.gives if form.is_raw else form.gives & ~taken
+            if parts or form.is_raw:
+                chosen[form] = parts
+                taken |= gave.get(form, parts)
+        return chosen
+
+    def names(self, form: Form) -> tuple[str, ...]:
+        return _latest(list(self._names[form]))
 
 
 def _latest(names: list[str]) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ _NAMES = "Memcpy", "Reduce_Inline", "Notify_Wait", "Notify_Record", "RDMASend"
 
 def finished(files):
     """An engine that has read all the files, those that are no live streams included."""
-    engine = Engine(BytesIO, access=Access(lambda name: BytesIO(files[name]), connect=None))
+    engine = Engine(BytesIO, access=Access(lambda name: BytesIO(files[name]), connect=None, exists=files.__contains__))
     engine.imports.offer(list(files))
     for name in filter(is_stream, files):
         engine.feed(name, files[name])
