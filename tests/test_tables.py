@@ -1,5 +1,10 @@
 """The vendor's tables, against a plain reading of the vendors' definitions."""
 
+import json
+import random
+import struct
+from collections import Counter
+
 import pytest
 from test_simulator import write_rank
 
@@ -59,3 +64,36 @@ def test_torch_npu_counts_only_receives_as_bubble(results):
 
 def test_a_name_stays_text_in_a_spreadsheet():
     assert cells("=cmd()", "+1", "@x", 'a,"b"\n', 7) == "'=cmd(),'+1,'@x," + '"a,""b""\n",7'
+
+
+def test_mindspores_operator_details_are_its_recorded_shapes(tmp_path):
+    def field(kind, data):
+        return struct.pack("<HI", kind, len(data)) + data
+
+    records = [field(3, field(0, name) + field(1, b"2,3;3,4") + field(2, b"Float32")) for name in (b"MatMul", b"=x")]
+    capture, _ = write_rank(Job(stages=1, replicas=1), tmp_path / "run")
+    (capture / "FRAMEWORK/mindspore.record_shapes").write_bytes(b"".join(records) + records[0][:9])
+    results = Results.of(capture, tmp_path / "out", status=1)
+    assert results.table("operator_details") == [
+        {"Name": name, "Input Shapes": "2,3;3,4"} for name in ("MatMul", "'=x")
+    ]
+    assert [(p["offset"], p["damage"]) for p in results.manifest["problems"]] == [(len(b"".join(records)), "torn_tail")]
+
+
+def test_an_ops_time_is_split_between_it_and_its_children_across_batches(tmp_path):
+    """The outer op outlasts several of the table's slices."""
+    count, begin = 40_000, 1_750_000_000_000_000
+    inner = [{"name": "inner", "ts": begin + 10 * place, "dur": 4} for place in range(count)]
+    ops = [{"name": "outer", "ts": begin, "dur": 10 * count}, {"name": "other", "ts": begin + 1, "dur": 2, "tid": 2}]
+    calls = [op | {"cat": "cuda_runtime", "dur": 1, "args": {"correlation": n}} for n, op in enumerate(inner)]
+    kernels = [call | {"cat": "kernel", "pid": 0, "dur": 3} for call in calls]
+    events = [{"ph": "X", "cat": "cpu_op", "pid": 9, "tid": 1} | event for event in ops + inner + calls + kernels]
+    random.Random(1).shuffle(events)
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    rows = Results.of(tmp_path / "trace.json", tmp_path / "out").table("operator_details")
+    found = Counter((row["Name"], *map(float, list(row.values())[3:7])) for row in rows)
+    assert found == {
+        ("outer", 6 * count, 10 * count, 0, 3 * count): 1,
+        ("other", 2, 2, 0, 0): 1,
+        ("inner", 4, 4, 3, 3): count,
+    }
