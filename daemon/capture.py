@@ -96,7 +96,7 @@ class Capture:
         began, signature = time.monotonic(), survey(self.source, self._signature)
         # A long capture has tens of thousands of files.
         self.due = began + max(self._recheck_seconds(), (time.monotonic() - began) / CHECK_SHARE)
-        self.is_gone = not self.source.folder.is_dir()
+        self.is_gone = not self.source.exists()
         if signature.exceeds(self._signature):
             self._signature = signature
             self._grew_at, self.caught_up_at = _monotonic(self._signature.changed_ns), time.monotonic()

@@ -1,5 +1,6 @@
 """Finds captures by what they hold. No symbolic link is followed."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +30,12 @@ class Source(NamedTuple):
 
     @property
     def key(self) -> Path:
-        return self.prof or self.folder / (self.file or ("" if self.rank is None else f"rank_{self.rank}"))
+        if self.file:
+            return self.folder / self.file.removesuffix(".gz")
+        return self.prof or (self.folder if self.rank is None else self.folder / f"rank_{self.rank}")
+
+    def exists(self) -> bool:
+        return any(Path(f"{self.key}{end}").is_file() for end in ("", ".gz")) if self.file else self.folder.is_dir()
 
     @property
     def name(self) -> str:
@@ -120,7 +126,11 @@ def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]
     if len(ranks) > 1:
         return [Source(folder, shared=True, rank=rank) for rank in sorted(ranks)]
     # profiler_info alone makes no capture.
-    return [Source(folder)] if has_records else _loose_traces(folder, files)
+    if not has_records:
+        return _loose_traces(folder, files)
+    # Any other JSON file beside an export may be one more view of it.
+    others = [name for name in files if not is_input(name) and re.search(r"trace_view|\.pt\.trace", name)]
+    return [Source(folder), *_loose_traces(folder, others if is_flat else [])]
 
 
 def _loose_traces(folder: Path, files: list[str]) -> list[Source]:

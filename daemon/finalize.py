@@ -100,8 +100,15 @@ def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool
     return earlier.path == manifest.path and all(
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources
-        if not old.name.startswith("profiler_") and not reading.is_outranked(old.name)
+        if not old.name.startswith("profiler_")
+        and _zipped_or_not(old.name) not in sources
+        and not reading.is_outranked(old.name)
     )
+
+
+def _zipped_or_not(name: str) -> str:
+    """The same file's other name."""
+    return name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
 
 
 def _folder_name(text: str) -> str:

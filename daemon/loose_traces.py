@@ -14,7 +14,7 @@ _NAME = re.compile(r".*\.json(\.gz)?", re.IGNORECASE | re.DOTALL)
 _OURS = b'{"displayTimeUnit":"ns",'
 _KINETO = re.compile(rb'"schemaVersion"\s*:.*"(traceEvents|deviceProperties)"\s*:', re.DOTALL)
 _EVENT = re.compile(rb'"ph"\s*:\s*"[XM]"')
-_PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id|MindSpore|python_function)"')
+_PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id|MindSpore|CPU OP|python_function)"')
 
 
 def traces_among(folder: Path, files: list[str]) -> list[str]:

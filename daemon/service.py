@@ -105,6 +105,8 @@ class Service:
         elif capture.source != source and _has_gained(source, capture.source):
             self._interrupt(capture)
             capture.move_to(source)
+            if source.file:
+                self._inherit(capture)  # zipping gave it another inode
             self._waiting[capture] = None
         self.captures[source.key] = capture
         if source.prof:
@@ -113,21 +115,18 @@ class Service:
 
     def _inherit(self, capture: Capture) -> None:
         """A capture that has been moved within its run must not be counted again."""
+        source = capture.source
         try:
-            status = capture.source.folder.stat()
+            status = (source.folder / (source.file or "")).stat()
         except OSError:
             return
-        place = (
-            status.st_dev,
-            status.st_ino,
-            capture.named.run,
-            str(capture.source.key.relative_to(capture.source.folder)),
-        )
+        part = "" if source.file else str(source.key.relative_to(source.folder))
+        place = status.st_dev, status.st_ino, capture.named.run, part
         earlier, self._by_inode[place] = self._by_inode.pop(place, None), capture
         if len(self._by_inode) > MOVES_REMEMBERED:
             del self._by_inode[next(iter(self._by_inode))]
         # A new folder can get a deleted one's inode, but not its files' times.
-        if earlier and 0 < capture.oldest_ns <= earlier.modified_ns:
+        if earlier and earlier is not capture and 0 < capture.oldest_ns <= earlier.modified_ns:
             self._interrupt(earlier)
             earlier.close(State.FINISHED)
             self._waiting.pop(earlier, None)

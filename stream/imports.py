@@ -79,11 +79,20 @@ class Imports:
         """Ends the chosen forms, raw or not. It stops after one that lacks a part: a poorer form may now be wanted."""
         for form, parts in list(self.chosen.items()):
             if form.is_raw == raw and form not in self._gave:
-                yield from self._read(form, self._holdings.names(form), self._target(form, prof))
-                self._gave[form] = parts if raw else parts & self._found(form)
+                target = self._target(form, prof)._replace(parts=self._unless_cut(form, parts))
+                yield from self._read(form, self._holdings.names(form), target)
+                self._gave[form] = parts if raw else target.parts & self._found(target)
                 self._choose()
                 if self._gave[form] != parts:
                     return
+
+    def _unless_cut(self, form: Form, parts: Part) -> Part:
+        """A timeline that was cut short leaves its tasks to a poorer form, if there is one."""
+        if not form.reader or all(map(self._reader(form).is_whole, self._holdings.names(form))):
+            return parts
+        others = self._holdings.choose(self._gave | {form: parts & ~Part.DEVICE})
+        is_replaced = any(Part.DEVICE in given for other, given in others.items() if other != form)
+        return parts & ~Part.DEVICE if is_replaced else parts
 
     def _read(self, form: Form, names: tuple[str, ...], target: Target) -> Iterator[None]:
         if form.reader:
@@ -108,7 +117,7 @@ class Imports:
         except (sqlite3.Error, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
             target.report(opened[0], 0, f"cannot be read: {cause}", Damage.UNREADABLE)
-            if form.query and target.parts & TIMELINE and self._found(form) & target.parts & TIMELINE:
+            if form.query and target.parts & TIMELINE and self._found(target) & target.parts & TIMELINE:
                 self.staging.cut_short(None)
 
     def _open(self, name: str, target: Target, opened: list[str]) -> IO[bytes]:
@@ -124,10 +133,14 @@ class Imports:
         copy.seek(0)
         return copy
 
-    def _found(self, form: Form) -> Part:
+    def _found(self, target: Target) -> Part:
         devices, found = self.staging.devices.values(), ~(TIMELINE | Part.KERNELS)
+        staging = self.staging
         # A framework's trace has all of msprof's, so if that has no iterations there are none.
-        has_steps = len(self._store.marks) or self.staging.has_marks or (form.reader and len(self.staging.ops))
+        had_all = (
+            target.format == "trace_view" and Part.DEVICE in target.parts and any(len(each.tasks) for each in devices)
+        )
+        has_steps = len(self._store.marks) or staging.has_marks or len(staging.spare_marks) or had_all
         for part, is_there in (
             (Part.HOST, len(self.staging.ops)),
             (Part.DEVICE, any(len(device.tasks) for device in devices)),

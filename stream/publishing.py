@@ -75,6 +75,8 @@ def _distinct(rows: Array) -> Array:
 
 
 def _publish_host(staging: Staging, store: Store) -> Iterator[None]:
+    for marks in () if staging.has_marks or len(store.marks) else staging.spare_marks.batches():
+        staging.ops.add(marks)
     if len(staging.ops) and not len(store.ops):
         store.clock, store.has_one_clock = Clock(dated=staging.ops_are_dated), not staging.ops_are_dated
     handoffs, last_mark = Table(store.spool, ARROW), NO_TIME
@@ -167,6 +169,10 @@ class _Device:
             linked, launches = np.flatnonzero(found >= 0), arrows.take(found[found >= 0])
         else:
             linked, launches = self._launches_of(rows["link"])
+            # CUDA numbers its calls in order.
+            if self._store.dialect.is_gpu:
+                earlier = rows["end"][(rows["link"] > 0) & (rows["link"] < self._launches.extent("link")[0])]
+                self._timeline.backlog_until = int(earlier.max(initial=self._timeline.backlog_until))
         rows["launch"][linked] = rows["call"][linked] = launches["call" if self._by_arrows else "start"]
         rows["thread"][linked] = launches["thread"]
         rows["flags"][linked] |= TaskFlag.LINKED

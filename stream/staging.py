@@ -47,6 +47,7 @@ class Staging:
         self.queue_ops = Sorter(spool, OP)
         self.handoffs = Sorter(spool, ARROW)  # where each op that was handed over begins
         self.has_marks = False
+        self.spare_marks = Sorter(spool, OP)  # from a table of steps, for when the ops have none
         self.ops_are_dated = True
         self.is_damaged = False  # rows were lost, and nothing says whose
         self.cpu_kernels = Sorter(spool, SPAN)

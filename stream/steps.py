@@ -41,7 +41,7 @@ class Steps:
         self.table = Table(store.spool, STEP)
         self.on_device = False
         self._store, self._device, self._timeline, self._keep_links = store, device, timeline, keep_links
-        self._end = self._raw_end = NO_TIME
+        self._end = self._raw_end = timeline.backlog_until if timeline else NO_TIME
         self._offset = 0
         self._had_work = False
         self._tried: object = None

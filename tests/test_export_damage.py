@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.stream.formats.exports.chrome import MAX_EVENT_BYTES, EventSplitter
 from stepwatch.stream.formats.exports.events import Event
 from support.commands import Results, analyze, stepwatch
@@ -196,3 +197,41 @@ def test_a_folder_with_nothing_readable_says_what_was_looked_for_and_found(tmp_p
     errors = stepwatch("analyze", tmp_path, status=1).stderr
     assert all(word in errors for word in ("FRAMEWORK", "trace_view.json", "Kineto", "kernel_details.csv"))
     assert "Found config.json, logs/train.log" in errors
+
+
+def test_every_trace_in_a_downloads_folder_is_read(tmp_path):
+    for name in ("trace_view.json", "trace_view (1).json", "w.pt.trace.json", "task_time_0.json"):
+        written(tmp_path, name, json.dumps(trace_events(1)))
+    assert [step["capture"] for step in analyze(tmp_path)] == ["capture", "trace_view (1)", "w.pt.trace"]
+
+
+@given(st.randoms(use_true_random=True))
+@settings(max_examples=60)
+def test_any_mix_of_keys_and_values_ends_in_steps_and_files(tmp_path_factory, random):
+    odd = [
+        None,
+        -1,
+        2**70,
+        1.5,
+        "",
+        "x",
+        "HCCL",
+        "kernel",
+        "Python",
+        "nccl:send",
+        "ncclKernel_x",
+        "hcom_send__1_0_1",
+        [],
+        {},
+    ]
+    keys = ["Task Type", "item_id", "count", "transport type", "connection_id", "correlation", "Input Dims", "name"]
+    events = trace_events(3)
+    for event in random.choices(events, k=12):
+        own = random.choice(["name", "cat", "ph", "pid", "tid", "ts", "dur", "id", *keys[:-1], "args"])
+        fields, key = (event["args"], random.choice(keys)) if own in (*keys, "args") and own != "name" else (event, own)
+        fields[key] = random.choice([*odd, "s", "f"])
+    folder = tmp_path_factory.mktemp("odd")
+    (source,) = find_captures(written(folder, "trace_view.json", json.dumps(events)))
+    analysis = Analysis(source, output=folder / "out", keep_links=True)
+    assert all(sum(step.phases().values()) == step.duration_ns for step in analysis if step.phases())
+    assert json.loads((analysis.folder / "ASCEND_PROFILER_OUTPUT/trace_view.json").read_text())["traceEvents"]

@@ -208,3 +208,39 @@ def test_the_trace_keeps_every_slice_of_an_export(captures, tmp_path):
         assert sum(length for _, length in own.elements()) == pytest.approx(
             sum(length for _, length in expected.elements()), abs=100
         )
+
+
+@pytest.mark.parametrize(("name", "share"), [("pt-5step/*_pt", 0.95), (RANKS[2].format("text"), 0.5)])
+def test_a_cut_trace_leaves_its_tasks_to_a_whole_file(captures, name, share, tmp_path):
+    capture = next(captures.glob(name))
+    trace = copy(capture, tmp_path / "run/capture") / OUTPUT / "trace_view.json"
+    trace.write_bytes(trace.read_bytes()[: int(trace.stat().st_size * share)])
+    steps, names = analyze(tmp_path, status=1), ("step", "kernels")
+    assert figures(steps, names) == figures(analyze(capture), names)
+    assert all(step["compute_ns"] and not step["complete"] for step in steps)
+
+
+def test_ops_without_a_category_are_ops(captures, tmp_path):
+    source = next(captures.glob(f"pt-5step/*/{OUTPUT}/trace_view.json"))
+    bare = [e | {"cat": ""} if e.get("cat") in ("cpu_op", "enqueue", "dequeue") else e for e in load(source)]
+    (tmp_path / "trace_view.json").write_text(json.dumps(bare))
+    assert figures(analyze(tmp_path)) == figures(analyze(source))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE PYTORCH_API DROP COLUMN callchainId",
+        "ALTER TABLE TASK DROP COLUMN modelId",
+        "DELETE FROM PYTORCH_API WHERE type != 50001; ALTER TABLE PYTORCH_API DROP COLUMN type",
+        "UPDATE PYTORCH_API SET endNs = 0",
+        "DROP TABLE PYTORCH_API",
+    ],
+)
+def test_a_database_that_lacks_something_gives_the_rest(captures, change, tmp_path):
+    capture = captures / RANKS[2].format("db")
+    path = next(copy(capture, tmp_path / "run/capture").glob("*/ascend*.db"))
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(change)
+    names = "step", "kernels", "compute_ns", "communication_ns"
+    assert figures(analyze(tmp_path), names) == figures(analyze(capture), names)

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import subprocess
 
+import pytest
 from test_simulator import write_rank
 
 from stepwatch.stream.simulator import Job
@@ -117,3 +119,17 @@ def test_traces_of_two_hosts_first_devices_are_two_series(tmp_path):
             "rank0": 2,
             "rank8": 2,
         }
+
+
+@pytest.mark.parametrize("name", ["h_1.1.pt.trace.json", "capture/trace_view.json"])
+def test_a_trace_that_is_zipped_or_renamed_is_not_counted_again(name, tmp_path):
+    with Daemon(tmp_path) as daemon:
+        append(path := daemon.root / "job" / name, json.dumps(trace_events(2)).encode())
+        daemon.wait_until_closed(1)
+        subprocess.run(["gzip", path], check=True)
+        until(lambda: daemon.log.count("finalized") == 2)
+        assert len(Results.under(daemon.output)) == 1
+        if "pt.trace" in name:
+            path.with_suffix(".json.gz").rename(path.with_name("slow.json.gz"))
+            until(lambda: daemon.log.count("finalized") == 3)
+        assert daemon.total("steps_total") == 2

@@ -85,3 +85,29 @@ def test_only_what_was_asked_for_as_a_send_or_receive_is_bubble(base, tmp_path):
     assert phases == [100_250, 57_000, 109_750, 50_250]
     types = [row["Type"] for row in Results.of(path, tmp_path / "out").table("kernel_details")]
     assert types == ["ReduceKernel", "allReduce", "receive", "alltoall", "send"]
+
+
+def steps_of(events, tmp_path):
+    (tmp_path / "trace.json").write_text(json.dumps([event("user_annotation", "ProfilerStep#5", 1000, 1000), *events]))
+    return analyze(tmp_path / "trace.json")
+
+
+def test_work_that_was_launched_before_recording_is_no_part_of_the_first_step(tmp_path):
+    earlier = event("kernel", "earlier", 900, 600, 7, 3, correlation=2)
+    (step,) = steps_of([earlier, *launched("own", 1500, 100, 3)], tmp_path)
+    assert [step[key] for key in ("duration_ns", "compute_ns", "kernels")] == [500_000, 100_000, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("ncclAllReduceRingLLKernel_sum_f32(ncclColl)", "allReduce"),
+        ("ncclSymkDevKernel_ReduceScatter_LL_sum_bf16(x)", "reduceScatter"),
+        ("rcclGenericKernel(x)", "other"),
+        ("void deep_ep::internode_ll::dispatch<true>(x)", "alltoall"),
+    ],
+)
+def test_every_spelling_of_a_collective_is_communication(name, kind, tmp_path):
+    (step,) = steps_of(launched(name, 1500, 100, 3), tmp_path)
+    assert (step["compute_ns"], step["communication_ns"]) == (0, 100_000)
+    assert Results.of(tmp_path / "trace.json", tmp_path / "out").table("kernel_details")[0]["Type"] == kind

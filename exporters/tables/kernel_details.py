@@ -37,7 +37,8 @@ LEVEL1 = "Model ID", "Task ID", "Stream ID", "Name", "Type", "OP State", *_TIMES
 def write_kernel_details(output: Output) -> Iterator[None]:
     store, mindspore = output.store, output.is_mindspore
     windows = {device: step_windows(output.engine, device) for device in store.devices}
-    detailed = output.options.level > 0 and any(timeline.detailed for timeline in store.devices.values())
+    detailed = store.dialect.is_gpu or any(timeline.detailed for timeline in store.devices.values())
+    detailed &= output.options.level > 0
     counters = list(dict.fromkeys(name for each in store.devices.values() for name in each.counters.names if detailed))
     has_steps, has_device = any(windows.values()), not mindspore or len(store.devices) > 1
     header = ["Step ID" if mindspore else "Step Id"] * has_steps + ["Device_id"] * has_device

@@ -16,7 +16,8 @@ BATCH_ROWS = 8192
 def pass_on(output: Output) -> Iterator[None]:
     files = output.store.extras.get(SUMMARIES)
     # They cannot be cut down to some steps.
-    for file in files if isinstance(files, list) and not output.options.steps else ():
+    has_all = not output.options.steps or 0 < len(output.steps(None)) == output.engine.step_count
+    for file in files if isinstance(files, list) and has_all else ():
         name = file.name.rpartition("/")[2].lower().removesuffix(".gz")
         if name in output.written or not output.options.has_file(name.partition(".")[0].removesuffix("_matrix")):
             continue

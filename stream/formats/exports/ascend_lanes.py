@@ -15,7 +15,7 @@ from ...table import Table
 from ..form import Part
 from .dating import device_in
 from .events import LAUNCH_ARROWS, Lane, Sort, number_in
-from .lanes import Handler, Lanes, thread_of
+from .lanes import Handler, Lanes, on_thread, thread_of
 from .rows import classify_collectives, describe_collective, group_of, task_flags
 from .transfers import Planes
 
@@ -81,25 +81,24 @@ class AscendLanes:
         return pid % (1 << _DEVICE_BITS) if isinstance(pid, int) and pid >> _PROCESS_BITS > 0 else 0
 
     def _calls(self, lane: Lane, rows: Array) -> None:
-        rows["thread"] = thread_of(lane)
-        self._staging.calls.add(convert(rows, STAGED_CALL))
+        self._staging.calls.add(on_thread(lane, rows, STAGED_CALL))
 
     def _arrow(self, lane: Lane, rows: Array) -> None:
-        rows["thread"] = thread_of(lane)
+        arrows = on_thread(lane, rows, ARROW)
         if lane.sort == Sort.ARROW_START:
-            self._staging.arrows.add(convert(rows, ARROW))
+            self._staging.arrows.add(arrows)
             return
         if self._lanes.process(lane) in _COMMUNICATION_NAMES:
-            rows["thread"] |= np.uint32(ON_COLLECTIVES)
-        self._lanes.device(self._number(lane)).arrows.add(convert(rows, ARROW))
+            arrows["thread"] |= np.uint32(ON_COLLECTIVES)
+        self._lanes.device(self._number(lane)).arrows.add(arrows)
 
     def _tasks(self, lane: Lane, rows: Array) -> None:
         tasks, strings = unlinked(STAGED_TASK, len(rows)), self._strings
         for column in ("start", "end", "link", "name", "model", "context"):
             tasks[column] = rows[column]
-        tasks["stream"], tasks["task"], tasks["type"] = thread_of(lane), rows["number"], rows["detail"]
+        tasks["stream"], tasks["task"], tasks["type"] = thread_of(lane), rows["number"], rows["extra"]
         tasks["flags"] = map_distinct(
-            lambda name, kind: task_flags(strings[name], strings[kind]), np.uint16, rows["name"], rows["detail"]
+            lambda name, kind: task_flags(strings[name], strings[kind]), np.uint16, rows["name"], rows["extra"]
         )
         self._lanes.device(self._number(lane)).tasks.add(tasks)
 
@@ -113,7 +112,11 @@ class AscendLanes:
         classify_collectives(collectives, self._store)
 
         def describe(detail: int) -> tuple[int, int]:
-            return describe_collective(strings, **strings.fields(detail)) if detail else (0, 0)
+            return (
+                describe_collective(strings, **strings.fields(detail))
+                if detail and lane.sort == Sort.COLLECTIVE
+                else (0, 0)
+            )
 
         collectives["detail"], collectives["bytes"] = map_distinct(describe, np.uint64, rows["detail"]).T
         self._planes.name_group(lane, group)

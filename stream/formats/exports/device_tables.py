@@ -17,7 +17,6 @@ from .counter_table import read_counters
 from .rows import classify_collectives, describe_collective, runs_on_core, task_flags
 
 _TIMES = {"start": "TASK.startNs", "end": "TASK.endNs", "device": "TASK.deviceId"}
-_IDS = {"stream": "streamId", "task": "taskId", "context": "contextId"}
 _INFO, _OP, _TRANSFER = "COMPUTE_TASK_INFO", "COMMUNICATION_OP", "COMMUNICATION_TASK_INFO"
 _TENSORS = "inputShapes", "inputDataTypes", "inputFormats", "outputShapes", "outputDataTypes", "outputFormats"
 MAX_DEVICE = 9999
@@ -31,6 +30,10 @@ def read_device(target: Target, tables: Tables) -> Iterator[None]:
         for device, start, end in tables.timed(rows).tolist():
             if device in target.staging.devices:
                 target.staging.devices[device].bounds = start, end
+
+
+def _ids(tables: Tables) -> dict[str, str]:
+    return {name: tables.column("TASK", f"{name}Id") for name in ("stream", "task", "context")}
 
 
 def _by_device(rows: Array) -> Iterator[tuple[int, Array]]:
@@ -86,8 +89,12 @@ def _tasks(target: Target, tables: Tables) -> Iterator[None]:
         return strings.intern_object(fields) if stated(op_type) else 0
 
     source = "TASK" + f" LEFT JOIN {_INFO} USING (globalTaskId)" * has_info
-    own = {"link": "TASK.connectionId", "model": "modelId", "task_type": "TASK.taskType"}
-    for rows in map(tables.timed, tables.integers(source, **_TIMES, **_IDS, **own, **described)):
+    own = {
+        "link": tables.column("TASK", "connectionId"),
+        "model": tables.column("TASK", "modelId"),
+        "task_type": "TASK.taskType",
+    }
+    for rows in map(tables.timed, tables.integers(source, **_TIMES, **_ids(tables), **own, **described)):
         tasks = convert(rows, STAGED_TASK)
         tasks["launch"] = tasks["call"] = NO_TIME
         names = map_distinct(name, np.uint32, *(rows[key] for key in ("task_type", "name", "op_type", "core")))
@@ -96,7 +103,7 @@ def _tasks(target: Target, tables: Tables) -> Iterator[None]:
         tasks["detail"] = map_distinct(describe, np.uint32, *(rows[key] for key in keys))
         # A task on a core that was launched but has no name only encloses the subtasks that have one.
         on_core = map_distinct(lambda kind: runs_on_core(tables.text(kind)), bool, rows["task_type"])
-        shown = ~on_core | (rows["name"] >= 0) | (rows["link"] < 0) | (rows["context"] != UNSET)
+        shown = ~on_core | (rows["name"] >= 0) | (rows["link"] < 0) | (tasks["context"] != UNSET)
         tasks, rows = pick(tasks, shown), pick(rows, shown)
         for device, members in _by_device(rows):
             target.staging.device(device).tasks.add(tasks.take(members))
@@ -139,7 +146,9 @@ def _transfers(target: Target, tables: Tables) -> Iterator[None]:
     named |= {"rdma": "rdmaType", "data_type": "dataType", "master": "isMaster"}
     columns = {key: tables.column(_TRANSFER, name) for key, name in named.items()}
     source = f"{_TRANSFER} JOIN TASK USING (globalTaskId) LEFT JOIN {_OP} USING (opId)"
-    for rows in map(tables.timed, tables.integers(source, **_TIMES, **_IDS, **columns, collective=f"{_OP}.startNs")):
+    for rows in map(
+        tables.timed, tables.integers(source, **_TIMES, **_ids(tables), **columns, collective=f"{_OP}.startNs")
+    ):
         # Level0 lists the tasks, but says nothing about them.
         rows = rows[map_distinct(lambda name: tables.text(name) not in MISSING, bool, rows["name"])]
         transfers = convert(rows, TRANSFER)

@@ -100,8 +100,8 @@ class Lane(NamedTuple):
 
 
 # `link` joins a launch to its task, or an arrow's ends. `number` is a task's id or an op's sequence number.
-# `thread` is the forward thread of an op. `detail` is a task's type, or else a JSON object.
-EVENT = columns(i8="start end link number", u4="lane name detail model context thread")
+# `extra` is an op's forward thread or a task's type. `detail` is a JSON object.
+EVENT = columns(i8="start end link number", u4="lane name detail model context extra")
 DETAILED_TRANSFER = columns(
     i8="start end", u8="bytes notify", u4="stream task context source target link transport data_type"
 )
@@ -177,8 +177,8 @@ class Columns:
         self._lane_numbers: dict[Lane, int] = {}
         self._file = ""
         self._meanings = _Cache(self._mean)
-        self._table = np.zeros((0, 4), np.uint32)
-        self._new_meanings: list[tuple[int, int, int, int]] = []
+        self._table = np.zeros((0, 5), np.uint32)
+        self._new_meanings: list[tuple[int, ...]] = []
         self._op_details = _Cache(self._describe_op)
         self._cached_bytes = 0
 
@@ -212,7 +212,7 @@ class Columns:
         if self._new_meanings:
             self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
             self._new_meanings.clear()
-        rows["lane"], rows["name"], rows["detail"], sorts = self._table[meanings].T
+        rows["lane"], rows["name"], rows["detail"], rows["extra"], sorts = self._table[meanings].T
         rows["start"] = _starts(events)
         durations = _nanoseconds(np.fromiter([event.dur for event in events], float, len(events)))
         rows["end"] = np.where(durations == NO_TIME, NO_TIME, rows["start"] + durations.clip(min=0))
@@ -254,7 +254,7 @@ class Columns:
                 parts = map(attrgetter("shapes", "types", "stack", "modules", "scalars", "flops"), args)
                 return {
                     "number": integers(args, "sequence", -1),
-                    "thread": integers(args, "forward_thread", 0),
+                    "extra": integers(args, "forward_thread", 0),
                     "detail": list(map(self._op_details.__getitem__, map(b",".join, parts))),
                 }
             case Sort.QUEUE:
@@ -293,16 +293,17 @@ class Columns:
 
     def _mean(self, key: tuple[Any, ...]) -> int:
         pid, tid, cat, name, task_type, item, transport, count = key
-        sort, detail = _BY_CATEGORY.get(cat.lower(), Sort.PLAIN), 0
+        cat = cat or (name[:7].lower() if name.startswith(("Enqueue", "Dequeue")) else "")
+        sort, detail, extra = _BY_CATEGORY.get(cat.lower(), Sort.PLAIN), 0, 0
         if task_type is not None:
-            sort, detail = Sort.TASK, self._strings.intern(str(task_type))
+            sort, extra = Sort.TASK, self._strings.intern(str(task_type))
         elif item is not None:
             sort, detail = Sort.CALL, self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {})
         elif transport is not None:
             sort = Sort.TRANSFER
         elif sort == Sort.PLAIN and (count is not None or name.startswith("hcom_")):
             sort = Sort.COLLECTIVE
-        self._new_meanings.append((self._lane(pid, tid, cat, sort), self._strings.intern(name), detail, sort))
+        self._new_meanings.append((self._lane(pid, tid, cat, sort), self._strings.intern(name), detail, extra, sort))
         return len(self._meanings)
 
     def _lane(self, pid: int | str, tid: int | str, cat: str, sort: Sort) -> int:

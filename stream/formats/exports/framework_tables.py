@@ -29,8 +29,9 @@ def read_framework(target: Target, tables: Tables) -> Iterator[None]:
         staging.ops.add(ops)
         yield
     source = "PYTORCH_API a LEFT JOIN CONNECTION_IDS c ON c.id = a.connectionId"
+    kind = _kind(tables)
     queue = tables.integers(
-        f"{source} WHERE type = {_QUEUE}", **_TIMES, thread="globalTid", name="name", flow="c.connectionId"
+        f"{source} WHERE {kind} = {_QUEUE}", **_TIMES, thread="globalTid", name="name", flow="c.connectionId"
     )
     for rows in queue if "CONNECTION_IDS" in tables.names else ():
         ops = _ranges(tables, rows, OpKind.ENQUEUE)
@@ -38,7 +39,7 @@ def read_framework(target: Target, tables: Tables) -> Iterator[None]:
         ops["kind"] += map_distinct(lambda name: store.strings[name].startswith("Dequeue"), np.uint8, ops["name"])
         staging.queue_ops.add(ops)
         yield
-    for rows in tables.integers(f"PYTORCH_API WHERE type = {_FRAMES}", **_TIMES, thread="globalTid", name="name"):
+    for rows in tables.integers(f"PYTORCH_API WHERE {kind} = {_FRAMES}", **_TIMES, thread="globalTid", name="name"):
         frames.add(_ranges(tables, rows, OpKind.FRAME))
         yield
     for rows in tables.integers("GC_RECORD", **_TIMES, thread="globalTid", name="-1"):
@@ -49,12 +50,15 @@ def read_framework(target: Target, tables: Tables) -> Iterator[None]:
         marks = _ranges(tables, rows, OpKind.MARK)
         marks["number"] = tables.timed(rows)["step"]
         marks["name"] = [store.strings.intern(f"ProfilerStep#{step}") for step in marks["number"].tolist()]
-        staging.ops.add(marks)
-        staging.has_marks = True
+        staging.spare_marks.add(marks)
     for sorter, table in ((frames, store.frames), (pauses, store.pauses)):
         for ops in sorter.batches():
             table.append(ops)
             yield
+
+
+def _kind(tables: Tables) -> str:
+    return "type" if "type" in tables.columns("PYTORCH_API") else str(_OPS)
 
 
 def _ranges(tables: Tables, rows: Array, kind: OpKind) -> Array:
@@ -76,17 +80,16 @@ def _ops(target: Target, tables: Tables) -> Iterator[Array]:
         )
 
     stacks = _Stacks(target, tables)
-    has_type = "type" in tables.columns("PYTORCH_API")
+    optional = {
+        "sequence": "sequenceNumber",
+        "forward": "fwdThreadId",
+        "shapes": "inputShapes",
+        "types": "inputDtypes",
+        "stack": "callchainId",
+    }
+    columns = {key: tables.column("PYTORCH_API", name) for key, name in optional.items()}
     for rows in tables.integers(
-        f"PYTORCH_API WHERE type = {_OPS}" if has_type else "PYTORCH_API",
-        **_TIMES,
-        thread="globalTid",
-        name="name",
-        sequence="sequenceNumber",
-        forward="fwdThreadId",
-        shapes="inputShapes",
-        types="inputDtypes",
-        stack="callchainId",
+        f"PYTORCH_API WHERE {_kind(tables)} = {_OPS}", **_TIMES, thread="globalTid", name="name", **columns
     ):
         ops, rows = _ranges(tables, rows, OpKind.WORK), tables.timed(rows)
         ops["number"], ops["forward_thread"] = rows["sequence"], rows["forward"].clip(min=0)

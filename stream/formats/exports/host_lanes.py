@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ...columns import OP, SPAN, Array, OpKind, convert
+from ...columns import OP, SPAN, Array, OpKind
 from ...sorter import Sorter
 from ...staging import ARROW
 from ..form import Part
 from .events import HANDOFF_ARROWS, Lane, Sort
-from .lanes import Handler, Lanes, thread_of
+from .lanes import Handler, Lanes, on_thread
 from .rows import classify_ops
 
 
@@ -19,7 +19,7 @@ class HostLanes:
         processes = {lanes.process(lane) for lane in lanes.all}
         if processes & {"MindSpore", "CPU OP"}:
             self._staging.framework = "mindspore"
-        elif any(lane.sort == Sort.OP for lane in lanes.all):
+        elif "Python" in processes or any(lane.sort == Sort.OP for lane in lanes.all):
             is_npu = "Ascend Hardware" in processes or ("Python" in processes and not lanes.has_gpu)
             self._staging.framework = "torch_npu" if is_npu else "pytorch"
 
@@ -37,7 +37,8 @@ class HostLanes:
             return partial(self._ranges, lane, staging.queue_ops, OpKind[lane.cat.upper()])
         if lane.cat.lower() == "gc" or process == "Python GC":
             return partial(self._ranges, lane, self._pauses, OpKind.GC)
-        if lane.sort == Sort.OP or process == "MindSpore":
+        # The first torch_npu gave its ops no category.
+        if lane.sort == Sort.OP or process == "MindSpore" or (process == "Python" and not lane.cat):
             return partial(self._ranges, lane, staging.ops, None)
         return partial(self._cpu_kernels, lane) if process == "CPU OP" and not len(self._store.cpu_kernels) else None
 
@@ -49,10 +50,11 @@ class HostLanes:
         self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Part.HOST)
 
     def _ranges(self, lane: Lane, sorter: Sorter, kind: OpKind | None, rows: Array) -> None:
-        ops = convert(rows, OP)
-        ops["thread"], ops["forward_thread"], ops["flow"] = thread_of(lane), rows["thread"], rows["link"]
+        ops = on_thread(lane, rows, OP)
+        ops["forward_thread"], ops["flow"] = rows["extra"], rows["link"]
         if kind is None:
             classify_ops(ops, self._lanes.strings)
+            self._staging.has_marks |= bool((ops["kind"] == OpKind.MARK).any())
         else:
             ops["kind"] = kind
         sorter.add(ops)
@@ -62,9 +64,7 @@ class HostLanes:
         self._ranges(lane, self._staging.ops, OpKind.SEND, rows)
 
     def _receive(self, lane: Lane, rows: Array) -> None:
-        rows["thread"] = thread_of(lane)
-        self._staging.handoffs.add(convert(rows, ARROW))
+        self._staging.handoffs.add(on_thread(lane, rows, ARROW))
 
     def _cpu_kernels(self, lane: Lane, rows: Array) -> None:
-        rows["thread"] = thread_of(lane)
-        self._staging.cpu_kernels.add(convert(rows, SPAN))
+        self._staging.cpu_kernels.add(on_thread(lane, rows, SPAN))

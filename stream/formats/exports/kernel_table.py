@@ -41,7 +41,7 @@ def read_kernels(target: Target, files: list[File]) -> Iterator[None]:
             yield
         if Part.DEVICE in target.parts and target.store.problems.by_format[target.format] > damage:
             target.staging.is_damaged = True
-    if Part.ITERATIONS in target.parts and not len(target.staging.ops):
+    if Part.ITERATIONS in target.parts and not target.staging.has_marks:
         _mark_steps(target, steps)
 
 

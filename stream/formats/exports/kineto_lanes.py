@@ -14,10 +14,14 @@ from ...staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from ...table import Table
 from ..form import Part
 from .events import EVENT, Lane, Sort, number_in
-from .lanes import Handler, Lanes, thread_of
+from .lanes import Handler, Lanes, on_thread, thread_of
 
 MAX_DEVICE = 9999
-_NCCL = re.compile(r"(?:void )?(?:nccl|rccl)(?:Dev)?Kernel_?(?P<type>[A-Za-z]*)")
+# NCCL has put the type on either side of `Kernel`. DeepEP's kernels are the all-to-alls of expert parallelism.
+_NCCL = re.compile(
+    r"(?:void )?(?:[nr]ccl(?:Symk?)?(?:Dev)?(?P<before>[A-Za-z]*?)Kernel_?(?P<after>[A-Za-z]*)"
+    r"|(?:deep_|dpsk::)ep::(?P<experts>inter|intra)node)"
+)
 _FUNCTION = re.compile(r"(?:void )?(?:(?:\w+|\(anonymous namespace\))::)*+(\w+)")
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2"), 1),
@@ -55,7 +59,7 @@ class KinetoLanes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._strings, self._store = lanes, lanes.strings, lanes.target.store
         self._store.dialect.is_gpu |= lanes.has_gpu
-        self._nccl = Sorter(self._store.spool, EVENT)  # `model` is the device, and `thread` the stream
+        self._nccl = Sorter(self._store.spool, EVENT)  # `model` is the device, and `extra` the stream
         self._requests = Table(self._store.spool, SPAN)  # the `nccl:` ranges, which say what a kernel is for
 
     def handler(self, lane: Lane) -> Handler | None:
@@ -87,8 +91,7 @@ class KinetoLanes:
             yield
 
     def _calls(self, lane: Lane, rows: Array) -> None:
-        rows["thread"] = thread_of(lane)
-        self._lanes.staging.calls.add(convert(rows, STAGED_CALL))
+        self._lanes.staging.calls.add(on_thread(lane, rows, STAGED_CALL))
 
     def _tasks(self, lane: Lane, rows: Array) -> None:
         tasks, strings, device = unlinked(STAGED_TASK, len(rows)), self._strings, number_in(lane.pid) % (MAX_DEVICE + 1)
@@ -105,7 +108,7 @@ class KinetoLanes:
         tasks["op_type"], tasks["flags"] = map_distinct(classify, np.uint32, rows["name"]).T
         tasks["stream"], tasks["type"] = thread_of(lane), strings.intern(lane.cat.upper())
         self._lanes.device(device).tasks.add(tasks)
-        rows["model"], rows["thread"] = device, thread_of(lane)
+        rows["model"], rows["extra"] = device, thread_of(lane)
         self._nccl.add(pick(rows, tasks["flags"] == TaskFlag.COLLECTIVE))
 
     def _collectives(self, rows: Array, requests: Array) -> None:
@@ -113,7 +116,9 @@ class KinetoLanes:
 
         def classify(name: int, detail: int, request: int) -> tuple[int, int, int, int]:
             fields, kernel = strings.fields(detail), _NCCL.match(strings[name])
-            own = _collective_type(kernel["type"] if kernel else "")
+            own = _collective_type(
+                "" if not kernel else "alltoall" if kernel["experts"] else kernel["before"] or kernel["after"]
+            )
             asked = _collective_type(str(fields.get("nccl_name") or strings[request]))
             # NCCL runs an all-to-all as sends and receives too, so only the request shows a pipeline's transfer.
             kind = (asked if own in (None, "SendRecv") else own) or own or "other"
@@ -128,6 +133,6 @@ class KinetoLanes:
         found["op_type"], found["group"], found["flags"], size = map_distinct(
             classify, np.uint32, rows["name"], rows["detail"], requests
         ).T
-        found["stream"], found["bytes"] = rows["thread"], rows["number"].clip(0, 2**56) * size
+        found["stream"], found["bytes"] = rows["extra"], rows["number"].clip(0, 2**56) * size
         for device in np.unique(rows["model"]).tolist():
             self._lanes.device(device).collectives.add(pick(found, rows["model"] == device))

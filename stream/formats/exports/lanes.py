@@ -1,9 +1,11 @@
 """What the interpreters of a trace's threads share."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from ...columns import UNSET, Array
+import numpy as np
+
+from ...columns import UNSET, Array, convert
 from ...staging import StagedDevice
 from ..form import Part, Target
 from .events import Columns, Lane, Sort, number_in
@@ -13,6 +15,12 @@ Handler: TypeAlias = Callable[[Array], None]  # takes rows of EVENT, all of one 
 
 def thread_of(lane: Lane) -> int:
     return number_in(lane.tid) & UNSET
+
+
+def on_thread(lane: Lane, rows: Array, dtype: np.dtype[Any]) -> Array:
+    converted = convert(rows, dtype)
+    converted["thread"] = thread_of(lane)
+    return converted
 
 
 class Lanes:

@@ -22,7 +22,7 @@ _ELEMENT_BYTES = {HCCL_DATA_TYPES[number]: size for number, size in HCCL_ELEMENT
 
 
 def classify_ops(ops: Array, strings: Strings) -> None:
-    kinds, numbers = map_distinct(lambda name: range_meaning(strings[name]), np.int64, ops["name"]).T
+    kinds, numbers = map_distinct(lambda name: range_meaning(strings[name]), np.int64, ops["name"]).reshape(-1, 2).T
     ops["kind"] = kinds
     np.copyto(ops["number"], numbers, where=kinds == OpKind.MARK)
 

@@ -11,7 +11,7 @@ from ...joins import groups, map_distinct
 from ...problems import Damage
 from ...store import Store
 from ...table import Table
-from ..form import Reader, Target
+from ..form import Part, Reader, Target
 from . import dating
 from .ascend_lanes import AscendLanes
 from .chrome import EventSplitter
@@ -109,7 +109,9 @@ class TimelineReader(Reader):
         base = _BASE.search(events.around)
         shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
         shift = shift or dating.shift(target, name, file.first)
-        if file.count and (file.refusal or not events.is_closed):
+        if file.count and (file.refusal or not events.is_closed) and Part.DEVICE in target.parts:
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
-        staging.is_damaged |= bool(file.count and (file.timeless or events.problems))
+        staging.is_damaged |= bool(
+            file.count and (file.timeless or events.problems or file.refusal) and target.parts & ~Part.ITERATIONS
+        )
         return shift
