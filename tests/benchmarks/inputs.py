@@ -1,8 +1,10 @@
 """Large captures for the benchmarks. `python tests/benchmarks/inputs.py FOLDER` makes them once."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -25,6 +27,17 @@ EXPORTED = {
 }
 
 
+def export(msprof, folder):
+    """Each form that msprof itself makes of the 75 MB capture, alone."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        prof = shutil.copytree(next(folder.glob("qwen-x50/*/PROF_*")), Path(scratch, "PROF_1"))
+        for kind in ("timeline", "summary"):
+            subprocess.run([msprof, "export", kind, "-dir", prof], check=True, capture_output=True)
+        for form, pattern in {"db": "msprof_*.db", "json": "*/msprof_[0-9]*.json", "csv": "*/op_summary_*.csv"}.items():
+            (folder / f"exported-{form}").mkdir()
+            shutil.move(next(prof.glob(pattern)), folder / f"exported-{form}")
+
+
 def make(folder):
     for name, job in SIMULATED.items():
         for item in simulate(job) if not (folder / name).exists() else ():
@@ -43,6 +56,8 @@ def make(folder):
         for pattern, (name, megabytes) in EXPORTED.items():
             if not (folder / name).exists():
                 write_repeated(load(next(Path(captures).glob(pattern))), folder / name, megabytes)
+        if (msprof := os.environ.get("STEPWATCH_MSPROF")) and not (folder / "exported-db").exists():
+            export(msprof, folder)
         if (python := os.environ.get("STEPWATCH_MINDSPORE")) and not (target := folder / "mindspore-cpu").exists():
             options = (
                 "--op-range --handler raw --net mlp --wait 0 --warmup 0 --active 6000 --repeat 1 --steps 6000 --sleep 0"

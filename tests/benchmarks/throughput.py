@@ -80,12 +80,16 @@ def main(folder, names):
         seconds, records, tasks = median(times), manifests[0].records.get("op_range", 0), manifests[0].counts["tasks"]
         print(f"{capture.name}: {megabytes:,.0f} MB, {records:,} op_range records, {tasks:,} tasks")
         print(
-            f"  python_interface {seconds:7.2f} s  {records / seconds:,.0f} records/s, {tasks / seconds:,.0f} tasks/s"
+            f"  python_interface {seconds:7.2f} s  {records / seconds:,.0f} records/s, {tasks / seconds:,.0f} tasks/s, "
+            f"{megabytes / seconds:,.0f} MB/s"
         )
         with_vendor = "STEPWATCH_MSPROF" in os.environ and capture.name in VENDOR_INPUTS
         for measure in (steps_only, with_files, daemon, *[vendor] * with_vendor):
             seconds, resident = map(median, zip(*repeated(measure, capture), strict=True))
-            print(f"  {measure.__name__:16} {seconds:7.2f} s  {resident:,.0f} MB", flush=True)
+            print(
+                f"  {measure.__name__:16} {seconds:7.2f} s  {resident:,.0f} MB  {megabytes / seconds:,.0f} MB/s",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
