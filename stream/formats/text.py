@@ -4,6 +4,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from functools import cache, cached_property
 from itertools import islice
@@ -16,11 +17,12 @@ from .form import File, Target
 
 MAX_LINE_BYTES = 64 << 20  # one line can hold every run of an op
 MAX_TITLE_LINES = 20
-BATCH_ROWS = 8192
+BATCH_ROWS = 2048  # more would not fit the processor's cache
 MISSING = frozenset({"", "N/A", "n/a", "NA", "None"})
 _BLOCK_BYTES = 1 << 20
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]{1,19}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
+_SHORT_NUMBERS = re.compile(r"(?:[0-9]{1,10}+(?:\.[0-9]*+)?+(?: |\Z))++")  # which a float holds to the last ns
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?")
 _ROUNDED_TIME = re.compile(r"[0-9][.,][0-9]{0,14}[eE]\+?1[0-9]")
 
@@ -90,6 +92,10 @@ class Rows:
         texts = self._numbers(names)
         if (exact := fixed_point(texts, scale)) is not None:
             return exact
+        if scale <= 1000 and _SHORT_NUMBERS.fullmatch(" ".join(texts)):
+            with suppress(ValueError):
+                rounded: Array = np.rint(np.array(list(map(float, texts))) * scale).astype(np.int64)
+                return rounded
         return np.array(self._each(names, texts, lambda text: scaled(text, scale), missing), np.int64)
 
     def times(self, *names: str, scale: int = 1000) -> Array:
@@ -125,16 +131,16 @@ class Rows:
     def _each(
         self, names: Sequence[str], texts: list[str], parse: Callable[[str], float], missing: float
     ) -> list[float]:
-        values, bad = [], np.zeros(len(texts), bool)
-        for place, text in enumerate(texts):
+        values, wrong = dict.fromkeys(texts, missing), set()
+        for text in values.keys() - MISSING:
             try:
-                values.append(missing if text in MISSING else parse(text))
+                values[text] = parse(text)
             except ValueError:
-                values.append(missing)
-                bad[place] = True
-        if bad.any():
+                wrong.add(text)
+        if wrong:
+            bad = np.array(list(map(wrong.__contains__, texts)))
             self.reject(bad, f"{names[0]} is {texts[int(bad.argmax())][:40]!r}, which is not a plain number")
-        return values
+        return list(map(values.__getitem__, texts))
 
 
 def scaled(text: str, scale: int) -> int:

@@ -176,8 +176,8 @@ class Columns:
         self._strings = strings
         self._lane_numbers: dict[Lane, int] = {}
         self._file = ""
-        self._meanings = _Cache(self._mean)
-        self._table = np.zeros((0, 5), np.uint32)
+        self._meanings: dict[tuple[Any, ...], int] = {}  # places in `_table`, from 1
+        self._table = np.zeros((1, 5), np.uint32)
         self._new_meanings: list[tuple[int, ...]] = []
         self._op_details = _Cache(self._describe_op)
         self._cached_bytes = 0
@@ -185,7 +185,7 @@ class Columns:
     def of(self, file: str, events: list[Event]) -> tuple[Array, Array]:
         """The slices and arrows, and more about each transfer among them."""
         if file != self._file or len(self._meanings) > CACHED_MEANINGS:
-            self._file, self._meanings, self._table = file, _Cache(self._mean), self._table[:0]
+            self._file, self._meanings, self._table = file, {}, self._table[:1]
         if self._cached_bytes > CACHED_DETAILS_BYTES:
             self._op_details, self._cached_bytes = _Cache(self._describe_op), 0
         slices = [event for event in events if event.ph == "X"]
@@ -203,12 +203,7 @@ class Columns:
 
     def _slices(self, events: list[Event]) -> tuple[Array, Array]:
         rows = np.zeros(len(events), EVENT)
-        known = self._meanings
-        meanings = np.fromiter(
-            [known[e.pid, e.tid, e.cat, e.name, (a := e.args).task_type, a.item, a.transport, a.count] for e in events],
-            np.intp,
-            len(events),
-        )
+        meanings = self._meanings_of(events)
         if self._new_meanings:
             self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
             self._new_meanings.clear()
@@ -227,6 +222,16 @@ class Columns:
                 rows[column][own] = values
         self.has_linked_calls |= bool((rows["link"][sorts == Sort.CALL] >= 0).any())
         return rows, transfers
+
+    def _meanings_of(self, events: list[Event]) -> Array:
+        """The hottest loop of all: a plain dict is much quicker than one that fills itself."""
+        known = self._meanings.get
+        found = [
+            known(key := (e.pid, e.tid, e.cat, e.name, (a := e.args).task_type, a.item, a.transport, a.count))
+            or self._mean(key)
+            for e in events
+        ]
+        return np.fromiter(found, np.intp, len(found))
 
     def _details(self, sort: Sort, args: list[_Args]) -> dict[str, Array | list[int]]:
         def described(*names: str) -> list[int]:
@@ -304,7 +309,8 @@ class Columns:
         elif sort == Sort.PLAIN and (count is not None or name.startswith("hcom_")):
             sort = Sort.COLLECTIVE
         self._new_meanings.append((self._lane(pid, tid, cat, sort), self._strings.intern(name), detail, extra, sort))
-        return len(self._meanings)
+        place = self._meanings[key] = len(self._meanings) + 1
+        return place
 
     def _lane(self, pid: int | str, tid: int | str, cat: str, sort: Sort) -> int:
         lane = Lane(self._file, pid, tid, cat, sort)

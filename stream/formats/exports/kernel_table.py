@@ -64,7 +64,7 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
         tasks[column] = rows.integers(header, missing=UNSET)
     for column, headers in (("name", _NAME), ("op_type", _TYPE), ("type", _CORE)):
         tasks[column] = _interned(target, rows.texts(*headers))
-    tasks["detail"] = _details(target, rows) * (tasks["op_type"] != 0)
+    tasks["detail"] = _details(target, rows) * (tasks["op_type"] != 0) if tasks["op_type"].any() else 0
     devices, numbers = rows.integers("Device_id", missing=-1), rows.integers("Step Id", missing=-1)
     counters = {
         _counter_name(header): rows.floats(header)
