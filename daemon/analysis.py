@@ -11,6 +11,7 @@ from ..stream.formats.forms import form_of
 from ..stream.results import Finished, Step
 from .config import Config, step_ranges
 from .discovery import OnError, Source, walk
+from .disk import MB, require_room
 from .finalize import finalize
 from .reading import Reading
 from .tail import Rewritten, survey
@@ -77,7 +78,8 @@ class Analysis:
                 self._on_progress(doing, *amounts())
 
     def _write(self, manifest: Manifest, output: Path) -> Path:
-        with closing(finalize(self.reading, manifest, output)) as writing:
+        floor = round(self.reading.config.min_free_mb * MB)
+        with closing(finalize(self.reading, manifest, output, lambda _: require_room(output, floor))) as writing:
             while True:
                 try:
                     next(writing)

@@ -1,25 +1,34 @@
 """A capture's life in the daemon.
 
-It goes from waiting to open to finalizing, and closes as finished, incomplete or failed. Growth then makes it wait
-again, to be read from the start.
+It goes from waiting to open to finalizing, and closes as finished, incomplete, held or failed. Growth then makes it
+wait again, to be read from the start.
 """
 
 import logging
 import time
+import zlib
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import reduce
 from math import inf
+from operator import or_
+
+import msgspec
 
 from ..exporters.views import View
 from ..stream.columns import SECOND
 from ..stream.delayed import DUE_SECONDS
+from ..stream.formats.form import Part
 from .config import Config
 from .counting import Counting
 from .discovery import Source
+from .disk import is_lack_of_room
 from .finalize import finalize
 from .naming import named, window_order
-from .reading import Reading
+from .outputs import Outputs
+from .reading import Reading, shaping_settings
 from .registry import Registry
+from .state import Closed, SavedCapture
 from .tail import Rewritten, Signature, survey
 from .text import describe, text_of
 
@@ -31,6 +40,7 @@ WEAK_SETTLE_SECONDS = 2.0  # without profiler_info, nothing says that op_range h
 COPY_SECONDS = 30  # an ended capture without its first files is probably being copied
 PROBLEMS_SHOWN = 10
 RECHECK_SECONDS = 60
+HELD_SECONDS = 2
 CHECK_SHARE = 0.01  # of one core, for each closed capture
 REREAD_SECONDS_PER_BYTE = 20 / 50e6  # reading again may take a twentieth of the time
 
@@ -41,7 +51,12 @@ class State(StrEnum):
     FINALIZING = "finalizing"
     FINISHED = "finished"
     INCOMPLETE = "incomplete"
+    HELD = "held"  # its steps are counted, and its final files wait for room
     FAILED = "failed"
+
+
+def stored_name(source: Source, run: str) -> str:
+    return f"{run}/{text_of(source.name)}/{text_of(source.key.name)}"
 
 
 def _monotonic(file_time_ns: int) -> float:
@@ -49,22 +64,75 @@ def _monotonic(file_time_ns: int) -> float:
 
 
 class Capture:
-    def __init__(self, source: Source, config: Config, registry: Registry, is_old: bool) -> None:
+    def __init__(
+        self, source: Source, registry: Registry, outputs: Outputs, is_old: bool, saved: SavedCapture | None
+    ) -> None:
         self.source = source
-        self.named = named(source, config.run_of(source.folder))
+        self.named = named(source, registry.config.run_of(source.folder))
         self.order = window_order(source)
         self.follows_open_window = False  # of the same process, whose steps should be counted first
         self.state = State.WAITING
         self.is_gone = False
         self.due = self.caught_up_at = time.monotonic()
-        self._config, self._registry = config, registry
-        self._signature = survey(self.source)
-        self.counting = Counting(registry, self._signature.bytes * is_old)
+        self._registry, self._outputs = registry, outputs
+        closed = saved.closed if saved else None
+        raw = (
+            reduce(or_, (Part[name] for name in closed.raw_parts if name in Part.__members__), Part.NONE)
+            if closed
+            else Part.NONE
+        )
+        self._signature = survey(self.source, Signature(raw=raw))
+        self.had_ended = self._signature.has_ended  # when it was found
+        self.counting = Counting(
+            registry, self._signature.bytes * is_old, saved.ledger if saved else None, self.note_change
+        )
+        self._needed_bytes = 0  # what its final files took before the room ran out
+        self._settings = ""  # that it was last read with
         self.oldest_ns, self.modified_ns = self._signature.oldest_ns, 0
         self._grew_at = self._opened_at = _monotonic(self._signature.changed_ns)
         self._reading: Reading | None = None
         self._polled_at = 0.0
         self._summary: View = {"steps": 0, "notes": [], "problems": [], "output": None}
+        if (
+            closed
+            and closed.settings == self._present_settings()
+            and not self._signature.exceeds(Signature(closed.bytes, closed.changed_ns))
+        ):
+            self._summary = {key: getattr(closed, key) for key in self._summary}
+            self._settings, self.modified_ns = closed.settings, closed.changed_ns
+            self.close(State(closed.state))
+
+    @property
+    def _config(self) -> Config:
+        return self._registry.config
+
+    @property
+    def spooled_bytes(self) -> int:
+        return self._reading.spool.bytes_on_disk if self._reading else 0
+
+    def note_change(self) -> None:
+        self._registry.capture_changed(self.source.key, self._saved)
+
+    def _saved(self) -> tuple[str, SavedCapture]:
+        closed, seen = None, self._signature
+        if self.state in (State.FINISHED, State.INCOMPLETE):
+            parts = [str(part.name) for part in seen.raw]
+            closed = msgspec.convert(
+                self._summary
+                | {
+                    "state": self.state.value,
+                    "bytes": seen.bytes,
+                    "changed_ns": seen.changed_ns,
+                    "raw_parts": parts,
+                    "settings": self._settings,
+                },
+                Closed,
+            )
+        return stored_name(self.source, self.named.run), SavedCapture(self.counting.ledger, closed)
+
+    def _present_settings(self) -> str:
+        settings = shaping_settings(self._config), text_of(self._config.output_folder)
+        return f"{zlib.crc32(msgspec.json.encode(settings)):08x}"
 
     @property
     def is_recent(self) -> bool:
@@ -89,6 +157,7 @@ class Capture:
         if state != State.WAITING:
             self.counting.end_reading()
         self._reading, self.state = None, state
+        self.note_change()
         self.due = time.monotonic() + (0 if state == State.WAITING else self._recheck_seconds())
 
     def check(self) -> None:
@@ -98,8 +167,12 @@ class Capture:
         self.due = began + max(self._recheck_seconds(), (time.monotonic() - began) / CHECK_SHARE)
         self.is_gone = not self.source.exists()
         if signature.exceeds(self._signature):
+            self._grew_at, self.caught_up_at = _monotonic(signature.changed_ns), time.monotonic()
+            # Closing comes first: a scrape may save the state at any moment.
+            self.close(State.WAITING)
             self._signature = signature
-            self._grew_at, self.caught_up_at = _monotonic(self._signature.changed_ns), time.monotonic()
+        elif self.state == State.HELD and not self.is_gone and self._outputs.has_room(self._needed_bytes):
+            self.caught_up_at = time.monotonic()
             self.close(State.WAITING)
 
     def turn(self) -> Iterator[None]:
@@ -114,13 +187,15 @@ class Capture:
             self.close(State.FAILED)
 
     def _recheck_seconds(self) -> float:
+        if self.state == State.HELD:
+            return HELD_SECONDS
         # File events do not report appends, and a job that was taken for killed may only be silent.
         watched_closely = RECHECK_SECONDS if self.state == State.FINISHED else self._config.forget_seconds
         return SETTLE_SECONDS if self.idle_seconds < watched_closely and self.state != State.FAILED else RECHECK_SECONDS
 
     def _open(self) -> Reading:
         self._reading = Reading(self.source, self._config, self._config.state_folder, keep_links=True)
-        self.state = State.OPEN
+        self.state, self._settings = State.OPEN, self._present_settings()
         self._opened_at = self.caught_up_at = time.monotonic()
         self.counting.begin_reading()
         return self._reading
@@ -176,6 +251,10 @@ class Capture:
         log.info("%s: reading it again, as %s", self.source.folder, why)
         self.close(State.WAITING)
 
+    def _require_room(self, made: int) -> None:
+        self._needed_bytes = made
+        self._outputs.require_room(made)
+
     def _finish(self, reading: Reading) -> Iterator[None]:
         if not reading.engine.stale or not self.source.folder.is_dir():
             yield from self.counting.count(reading, reading.finish())
@@ -190,7 +269,22 @@ class Capture:
         for note in manifest.notes:
             self.counting.warn_once(reading, note)
         if manifest.has_content:
-            folder = yield from finalize(reading, manifest, self._config.output_folder)
+            try:
+                outputs = self._outputs
+                folder = yield from finalize(
+                    reading, manifest, self._config.output_folder, self._require_room, outputs.scratch_prefix
+                )
+            except OSError as error:
+                if not is_lack_of_room(error):
+                    raise
+                log.warning("%s: its final files wait for room: %s", self.source.folder, describe(error))
+                self._summary = self._summary | {
+                    "notes": [f"its final files wait for room: {text_of(describe(error))}"]
+                }
+                self._needed_bytes = self._needed_bytes * 5 // 4 + reading.spool.bytes_on_disk
+                self.close(State.HELD)
+                return
+            outputs.added(folder)
             self._summary = self._summary | {"output": text_of(folder)}
             how = "finalized" if manifest.ended else "went quiet, and was finalized as incomplete"
             log.info("%s: %s, with %d steps, in %s", self.source.folder, how, manifest.counts["steps"], folder)

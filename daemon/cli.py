@@ -109,6 +109,14 @@ def main() -> None:
 @_listen
 @click.option("--output", type=_FOLDER, metavar="DIR", help="Where final files go.  [default: STATE/output]")
 @click.option("--state", type=_FOLDER, metavar="DIR", help="The daemon's folder.  [default: ~/.local/state/stepwatch]")
+@click.option(
+    "--worker",
+    "workers",
+    multiple=True,
+    callback=lambda context, option, names: names or None,
+    metavar="PATTERN",
+    help="Only the captures of these workers, such as {hostname} or node1*.",
+)
 @_engine_options
 def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
     """Watch each DIR for captures, serve their metrics, and write their final files."""

@@ -16,6 +16,7 @@ SERVICE_STATE = Path("/var/lib/stepwatch")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Megabytes = Annotated[float, Meta(gt=0, le=10**12)]
 Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 
 
@@ -42,6 +43,11 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     gzip: bool = False
     indent: bool = False
     max_trace_mb: Annotated[float, Meta(gt=0, le=10**9)] = 500
+    workers: tuple[Text, ...] = ()
+    min_free_mb: Annotated[float, Meta(ge=0, le=10**12)] = 256
+    quota_mb: Megabytes | None = None
+    keep_days: Annotated[float, Meta(gt=0, le=10**6)] | None = None
+    keep_mb: Megabytes | None = None
     quiet_seconds: Seconds = 300
     rescan_seconds: Seconds = 2
     forget_seconds: Seconds = 86_400
@@ -110,7 +116,7 @@ def load(path: Path) -> Config:
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
-        for key in ("watch", "files"):
+        for key in ("watch", "files", "workers"):
             if isinstance(table.get(key), str | dict):
                 table[key] = [table[key]]
         if isinstance(level := table.get("level"), str):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..exporters.manifest import extent
 from ..exporters.series import Arrival, Series
@@ -14,6 +14,7 @@ from ..stream.results import Finished, Tally
 from .ledger import Ledger
 from .reading import Reading
 from .registry import Registry, Writer
+from .text import text_of
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,10 @@ log = logging.getLogger(__name__)
 class Counting:
     """`old_bytes` were on disk when the daemon started. Their steps count, but fire nothing."""
 
-    def __init__(self, registry: Registry, old_bytes: int) -> None:
-        self.ledger = Ledger()
+    def __init__(
+        self, registry: Registry, old_bytes: int, ledger: Ledger | None, on_change: Callable[[], None]
+    ) -> None:
+        self.ledger, self.on_change = ledger or Ledger(), on_change
         self._registry = registry
         self._old_bytes, self._old_until = old_bytes, NO_TIME
         self._is_first_pass = True
@@ -62,6 +65,8 @@ class Counting:
                     self.ledger.count_tally(series, found)
                 else:
                     self.ledger.count_step(series, found, self._arrival(reading, found))
+                self._registry.changed(series)
+                self.on_change()
         self._identify(reading)
         self._count_bytes(reading)
         self._describe_series(reading)
@@ -70,7 +75,8 @@ class Counting:
 
     def warn_once(self, reading: Reading, note: str) -> None:
         if note not in self.ledger.logged:
-            self.ledger.logged.add(note)
+            with self._registry.lock:
+                self.ledger.logged.add(note)
             log.warning("%s: %s", reading.source.folder, note)
 
     def _arrival(self, reading: Reading, finished: Finished) -> Arrival:
@@ -81,12 +87,14 @@ class Counting:
         """A job that is run again may put a new capture at the same path."""
         heads = reading.tail.identifying_heads()
         now = extent(reading.engine) if reading.engine.imports.holds_steps else None
-        is_later = bool(now and self.ledger.until is not None and now[0] > self.ledger.until)
-        if is_later or any(self.ledger.heads.get(name, head) != head for name, head in heads.items()):
-            self.ledger, self._writer, self._series = Ledger(), None, {}
-            self._old_bytes, self._old_until = 0, NO_TIME
-        self.ledger.heads |= heads
-        self.ledger.until = max(now[1], self.ledger.until or now[1]) if now else self.ledger.until
+        then = self.ledger.extent
+        is_apart = now and then and (now[0] > then[1] or now[1] < then[0])
+        with self._registry.lock:
+            if is_apart or any(self.ledger.heads.get(name, head) != head for name, head in heads.items()):
+                self.ledger, self._writer, self._series = Ledger(), None, {}
+                self._old_bytes, self._old_until = 0, NO_TIME
+            self.ledger.heads |= heads
+            self.ledger.extent = now or self.ledger.extent
 
     def _count_bytes(self, reading: Reading) -> None:
         self._registry.figures.bytes_read += reading.bytes_read - self._bytes
@@ -96,15 +104,19 @@ class Counting:
 
     def _report_problems(self, reading: Reading) -> None:
         store, ledger, figures = reading.engine.store, self.ledger, self._registry.figures
-        new_errors = store.problems.by_format - ledger.decode_errors
+        new_errors = store.problems.by_format - Counter(ledger.decode_errors)
+        new_skips = store.problems.skipped_bytes - Counter(ledger.skipped_bytes)
         with self._registry.lock:
             figures.records.update(store.records - self._records)
             figures.decode_errors.update(new_errors)
+            figures.skipped_bytes.update(new_skips)
+            ledger.decode_errors = new_errors + Counter(ledger.decode_errors)
+            ledger.skipped_bytes = new_skips + Counter(ledger.skipped_bytes)
         self._records = store.records.copy()
-        ledger.decode_errors.update(new_errors)
         for problem in store.problems.listed() if new_errors else ():
-            if (problem.file, problem.damage) not in ledger.logged:
-                ledger.logged.add((problem.file, problem.damage))
+            if (kind := f"{text_of(problem.file)}: {problem.damage}") not in ledger.logged:
+                with self._registry.lock:
+                    ledger.logged.add(kind)
                 log.warning("%s/%s", reading.source.folder, problem)
                 # Every killed job leaves a torn tail, and has its own alert.
                 if not self.is_old and problem.damage != Damage.TORN_TAIL:
@@ -124,6 +136,8 @@ class Counting:
         for device, series in [(device, self._series_of(reading, device)) for device in devices]:
             with self._registry.lock:
                 series.learn_memory(reading.engine.store.memory.latest(device), reading.tail.modified_ns / SECOND)
+                if wrote_at > series.activity.last or not is_recording:
+                    self._registry.changed(series)
                 series.learn(reading.rank_info)
                 series.activity.saw(wrote_at, in_window)
                 # A job that hung before the daemon started is still worth an alert.

@@ -7,22 +7,48 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-RESERVED_BYTES = 256 << 20
+MB = 10**6
 SPOOL_MEMORY_BYTES = 256 << 10  # for each file: a short window never touches the disk
+SPOOL_SHARE = 0.25  # of the floor: metrics go on after final files have begun to wait
 
 
-def require_room(folder: Path) -> None:
-    status = os.statvfs(folder)
-    if status.f_blocks and status.f_bavail * status.f_frsize < RESERVED_BYTES:
-        raise OSError(errno.ENOSPC, f"less than {RESERVED_BYTES >> 20} MiB is free", str(folder))
+class NoRoom(OSError):
+    pass
+
+
+def is_lack_of_room(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def require_room(folder: Path, floor: int) -> None:
+    status = os.statvfs(next(each for each in (folder, *folder.parents) if each.exists()))
+    if status.f_blocks and status.f_bavail * status.f_frsize < floor:
+        raise NoRoom(errno.ENOSPC, f"less than {floor / MB:.0f} MB is free", str(folder))
+
+
+def bytes_under(folder: Path) -> int:
+    return sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
 
 
 class SpoolFiles(ExitStack):
     """Nameless files, so that not even a kill leaves any behind."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, min_free_mb: float) -> None:
         super().__init__()
         self.folder = folder or Path(tempfile.gettempdir())
+        self._floor = round(min_free_mb * MB * SPOOL_SHARE)
+        self._files: list[IO[bytes]] = []
 
     def new(self) -> IO[bytes]:
-        return self.enter_context(tempfile.SpooledTemporaryFile(SPOOL_MEMORY_BYTES, dir=str(self.folder)))
+        file = tempfile.SpooledTemporaryFile(SPOOL_MEMORY_BYTES, dir=str(self.folder))  # noqa: SIM115
+        self._files.append(self.enter_context(file))
+        return file
+
+    @property
+    def bytes_on_disk(self) -> int:
+        # One that is still in memory has no name, and asking for its descriptor would move it to the disk.
+        return sum(os.fstat(file.fileno()).st_size for file in self._files if not file.closed and file.name is not None)
+
+    def require_room(self) -> None:
+        if self.bytes_on_disk:
+            require_room(self.folder, self._floor)

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 from ..stream.imports import Access
@@ -19,9 +20,22 @@ def access(source: Source) -> Access:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    os.close(open_plain(path))
-    # `immutable` takes no lock and makes no file beside it, so the writer never waits for us.
-    connection = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)
+    with open(open_plain(path), "rb") as checked:
+        before = _times_open(checked.fileno())
+        # `immutable` takes no lock and makes no file beside it, so the writer never waits for us.
+        connection = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)
+        # SQLite opens by name, and a link may have taken the file's place since.
+        if _times_open(checked.fileno()) <= before:
+            connection.close()
+            raise PermissionError(0, "it was replaced while it was being opened", str(path))
     connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA trusted_schema = OFF")
     return connection
+
+
+def _times_open(descriptor: int) -> int:
+    own, count = os.fstat(descriptor), 0
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            count += os.path.samestat(own, os.fstat(int(name)))
+    return count

@@ -4,7 +4,8 @@ import gzip
 import os
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from itertools import count
 from pathlib import Path
 from typing import IO, cast
@@ -16,11 +17,12 @@ from ..exporters.manifest import Manifest, SourceFile
 from ..exporters.output import Output
 from .choices import options_of
 from .discovery import enclosing_capture
-from .disk import require_room
-from .own_output import MANIFEST, SCRATCH_PREFIX
+from .disk import bytes_under
+from .own_output import MANIFEST, OLD, SCRATCH_PREFIX
 from .reading import Reading
 
 GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
+ROOM_SECONDS = 0.05
 MAX_NAME_BYTES = 200  # leaves room for a suffix
 
 
@@ -30,7 +32,14 @@ class _Earlier(msgspec.Struct):
     extent_ns: tuple[int, int] | None = None
 
 
-def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[None, None, Path]:
+def finalize(
+    reading: Reading,
+    manifest: Manifest,
+    output: Path,
+    require_room: Callable[[int], None],
+    scratch_prefix: str = SCRATCH_PREFIX,
+) -> Generator[None, None, Path]:
+    """`require_room` is told how many bytes have been written so far, and raises if that must be all."""
     parent = output / _folder_name(manifest.run)
     if inside := enclosing_capture(parent):
         raise OSError(0, f"this is inside the capture {inside}, which is never written to", str(parent))
@@ -38,22 +47,30 @@ def finalize(reading: Reading, manifest: Manifest, output: Path) -> Generator[No
     target, earlier = _place(parent, manifest, reading)
     if earlier == encoded:
         return target
+    require_room(0)
     parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
+    scratch = Path(tempfile.mkdtemp(prefix=scratch_prefix, dir=parent))
     try:
         folder = scratch / "new"
         folder.mkdir(0o700)  # captures are private to their owner
+        due = 0.0
         for _ in _write(reading, folder):
-            require_room(parent)
+            if time.monotonic() > due:
+                due = time.monotonic() + ROOM_SECONDS
+                require_room(bytes_under(folder))
             yield
         (folder / MANIFEST).write_bytes(encoded)
-        for path in folder.rglob("*"):
+        require_room(bytes_under(folder))
+        for path in (*folder.rglob("*"), folder):
+            path.chmod(0o700 if path.is_dir() else 0o600)
             _sync(path)
         # Another capture of this name may have been written in the meantime.
         target, earlier = _place(parent, manifest, reading)
         if earlier is not None:
-            target.rename(scratch / "old")
+            (scratch / OLD).mkdir()
+            target.rename(scratch / OLD / target.name)
         folder.rename(target)
+        _sync(parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return target
@@ -97,7 +114,8 @@ def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool
         now = manifest.extent_ns
         if not (now and now[0] <= then[1] and then[0] <= now[1]):
             return False
-    return earlier.path == manifest.path and all(
+    has_moved = any(old.head_crc32 for old in earlier.sources) and not os.path.lexists(earlier.path)
+    return (earlier.path == manifest.path or has_moved) and all(
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources
         if not old.name.startswith("profiler_")
@@ -113,7 +131,7 @@ def _zipped_or_not(name: str) -> str:
 
 def _folder_name(text: str) -> str:
     name = text.replace("/", "_").encode()[:MAX_NAME_BYTES].decode(errors="ignore")
-    return name if name.strip(".") else f"_{name}"
+    return name if name.strip(".") and not name.startswith(SCRATCH_PREFIX) else f"_{name}"
 
 
 def _sync(path: Path) -> None:

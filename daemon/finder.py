@@ -1,6 +1,7 @@
 """Keeps looking for captures in the watched folders: all over now and then, and at once where events point."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,8 @@ DEEPEST_INPUT = 3  # PROF_*/host/data
 class Finder:
     def __init__(self, config: Config) -> None:
         self.has_scanned = False
-        self._roots = list(dict.fromkeys(Path(watch.path).resolve() for watch in config.watches))
+        self._paths = [Path(watch.path) for watch in config.watches]
+        self._roots: list[Path] = []
         self._seconds = config.rescan_seconds
         self._hints = Hints()
         self._scan: Iterator[Source | None] | None = None
@@ -63,6 +65,8 @@ class Finder:
         return any(folder.is_relative_to(root) for root in self._roots)
 
     def _walk_all(self) -> Iterator[Source | None]:
+        # A root may be a link that appears or changes later.
+        self._roots = list(dict.fromkeys(Path(os.path.realpath(path)) for path in self._paths))
         for root in self._roots:
             if not root.is_dir() and root not in self._warned:
                 self._warned.add(root)

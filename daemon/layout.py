@@ -1,5 +1,6 @@
 """Where a capture keeps its files. No symbolic link is followed."""
 
+import errno
 import os
 import re
 import stat
@@ -40,12 +41,24 @@ def rank_in_path(name: str) -> int | None:
 
 
 def open_plain(path: Path) -> int:
-    # Without O_NONBLOCK, a FIFO put in the file's place would hang the daemon.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise PermissionError(0, "it is not a plain file", str(path))
-    return descriptor
+    """Opens a file of a capture, at a path without links. We may be able to read every file, and its owner is not.
+
+    O_PATH opens nothing, so a FIFO or a device is looked at and never touched.
+    """
+    handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        status, place = os.fstat(handle), f"/proc/self/fd/{handle}"
+        if not stat.S_ISREG(status.st_mode):
+            raise PermissionError(0, "it is not a plain file", str(path))
+        if (real := os.readlink(place)) != str(path):
+            if not os.path.lexists(path) or real == f"{path} (deleted)":
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+            raise PermissionError(0, "a folder above it is a symbolic link", str(path))
+        if status.st_nlink > 1 and status.st_uid != os.lstat(path.parent).st_uid:
+            raise PermissionError(0, "it is a hard link to another user's file", str(path))
+        return os.open(place, os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
 
 
 def head_of(path: Path, size: int) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 from .layout import head_of
 
 MANIFEST = "manifest.json"
+OLD = "old"  # in a scratch folder: what is being replaced
 SCRATCH_PREFIX = ".writing-"
 
 

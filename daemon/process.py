@@ -6,13 +6,14 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from .access import TOKEN, announced, own_token
 from .config import Config, ConfigError, address
 from .discovery import enclosing_capture
 from .server import serving
 from .service import Service
+from .state import State, locked
 from .text import printable
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,12 @@ def run_daemon(config: Config, on_start: Callable[[Service], None] | None = None
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    service, token = Service(config), own_token(config.state_folder)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: service.stopping.set())
     with ExitStack() as stack:
+        stack.enter_context(locked(config.state_folder))
+        state = stack.enter_context(closing(State(config.state_folder)))
+        service, token = Service(config, state), own_token(config.state_folder)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: service.stopping.set())
         try:
             url = stack.enter_context(serving(listen, service, token))
         except OSError as error:

@@ -16,7 +16,7 @@ from ..stream.problems import Damage
 from ..stream.results import Step
 from .config import Config
 from .discovery import Source
-from .disk import SpoolFiles, require_room
+from .disk import SpoolFiles
 from .files import access
 from .layout import rank_in_path
 from .memory import keep_freed_memory
@@ -29,6 +29,11 @@ keep_freed_memory()
 _SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
 
 
+def shaping_settings(config: Config) -> dict[str, object]:
+    """Those that the final files depend on."""
+    return {key: getattr(config, key) for key in _SETTINGS}
+
+
 def _label(value: object) -> str:
     return "" if value is None else str(value)
 
@@ -38,10 +43,10 @@ class Reading:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
         self._offered = 0, False  # how many names the imports have had, and whether the rank was known then
-        self._spool = SpoolFiles(spool)
+        self.spool = SpoolFiles(spool, config.min_free_mb)
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
-        self.engine = Engine(self._spool.new, settings, access(source))
+        self.engine = Engine(self.spool.new, settings, access(source))
         self.tail = Tail(source, self._belongs)
         self.had_op_range_at_first: bool | None = None
         self._opened_at = time.time()
@@ -49,7 +54,7 @@ class Reading:
 
     def close(self) -> None:
         self.tail.close()
-        self._spool.close()
+        self.spool.close()
 
     @property
     def bytes_read(self) -> int:
@@ -124,7 +129,7 @@ class Reading:
             undecoded += len(data)
             if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
                 undecoded = 0
-                require_room(self._spool.folder)
+                self.spool.require_room()
                 yield from self.engine.poll()
             yield None
         if self.had_op_range_at_first is None:
@@ -132,7 +137,7 @@ class Reading:
         self._report_unreadable()
         self.engine.refresh()
         if live:
-            require_room(self._spool.folder)
+            self.spool.require_room()
             yield from self.engine.poll(now)
 
     def finish(self) -> Progress:
@@ -175,10 +180,11 @@ class Reading:
             op_range_layout=ops.layout if (ops := self.engine.framework.ops) else None,
             complete=ended and not (problems or totals["lost_tasks"] or totals["incomplete_steps"]),
             ended=ended,
-            settings={key: getattr(config, key) for key in _SETTINGS},
+            settings=shaping_settings(config),
             extent_ns=extent(self.engine),
             counts=totals,
             records=dict(sorted(store.records.items())),
+            skipped_bytes=dict(sorted(store.problems.skipped_bytes.items())),
             clock_offsets_ns={device: timeline.lead for device, timeline in sorted(store.devices.items())},
             problems=problems,
             notes=self.notes(),

@@ -1,8 +1,11 @@
 """All series, and which process each belongs to."""
 
+import logging
 import os
+import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import count
@@ -10,8 +13,12 @@ from pathlib import Path
 
 from ..exporters.labels import Labels
 from ..exporters.metrics import DaemonFigures
+from ..exporters.saved_series import SavedSeries
 from ..exporters.series import Series
 from .config import Config
+from .state import Owned, SavedCapture, State
+
+log = logging.getLogger(__name__)
 
 RECENT_SECONDS = 10  # a job takes longer than this to restart
 
@@ -48,19 +55,65 @@ def _is_running(pid: int | None) -> bool:
 
 
 class Registry:
-    """Whoever changes or reads a series from another thread holds `lock`."""
+    """Whoever changes or reads a series or a ledger holds `lock`, so that `save` never sees one without the other."""
 
-    def __init__(self, config: Config) -> None:
-        self.lock = threading.Lock()
+    def __init__(self, config: Config, state: State) -> None:
+        self.lock = threading.RLock()
         self.series: dict[Labels, Series] = {}
         self.figures = DaemonFigures(version("stepwatch"))
-        self._config = config
+        self.config, self.state = config, state
         self._writers: dict[Labels, Writer] = {}
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
+        self._changed: set[Labels] = set()
+        self._changed_captures: dict[Path, Callable[[], tuple[str, SavedCapture]] | None] = {}
+        for owned in state.series():
+            labels = owned.series.labels
+            self.series[labels] = Series(labels, config.window_steps, config.quiet_seconds)
+            owned.series.restore(self.series[labels])
+            self._writers[labels] = Writer(owned.pid, is_local=False, is_recording=False)
+            self._touched[labels] = time.monotonic() - max(0, time.time() - owned.touched_at)
+            self._by_process[owned.wanted, owned.pid] = labels
+
+    def changed(self, series: Series) -> None:
+        self._changed.add(series.labels)
+
+    def capture_changed(self, key: Path, saved: Callable[[], tuple[str, SavedCapture]] | None) -> None:
+        """None says that it is gone."""
+        with self.lock:
+            if saved is None and self._changed_captures.get(key):
+                self.save()
+            self._changed_captures[key] = saved
+
+    def save(self) -> None:
+        """A scrape does this first, so that no counter is seen to go back after a kill."""
+        with self.lock:
+            if not (self._changed or self._changed_captures):
+                return
+            wanted = {labels: own for (own, _), labels in self._by_process.items()}
+            series = {labels: self._owned(labels, wanted.get(labels, labels)) for labels in self._changed}
+            try:
+                self.state.save(series, {key: saved and saved() for key, saved in self._changed_captures.items()})
+            except sqlite3.Error as error:
+                if not self.figures.state_is_unsaved:
+                    log.error("the state cannot be saved, so a restart would count some steps again: %s", error)
+                self.figures.state_is_unsaved = True
+                return
+            self.figures.state_is_unsaved = False
+            self._changed, self._changed_captures = set(), {}
+
+    def _owned(self, labels: Labels, wanted: Labels) -> Owned | None:
+        if labels not in self.series:
+            return None
+        touched_at = time.time() - (time.monotonic() - self._touched.get(labels, time.monotonic()))
+        return Owned(SavedSeries.of(self.series[labels]), wanted, self._writers[labels].pid, touched_at)
 
     def claim(self, wanted: Labels, writer: Writer) -> Series:
         """The series that this process had, or else the first that no live process has."""
+        with self.lock:
+            return self._claim(wanted, writer)
+
+    def _claim(self, wanted: Labels, writer: Writer) -> Series:
         labels = self._by_process.get((wanted, writer.pid))
         if labels is None or writer.pid is None:
             suffixed = (wanted._replace(worker=f"{wanted.worker}-{n}") if n > 1 else wanted for n in count(1))
@@ -68,13 +121,13 @@ class Registry:
             self._release(labels)
             self._by_process[wanted, writer.pid] = labels
         previous, self._writers[labels] = self._writers.get(labels), writer
-        with self.lock:
-            if labels not in self.series:
-                self.series[labels] = Series(labels, self._config.window_steps, self._config.quiet_seconds)
-            if previous and previous.pid != writer.pid:
-                self.series[labels].restart()
-            if previous is not writer:
-                self.series[labels].activity.begin_window(writer.is_local or None)
+        if labels not in self.series:
+            self.series[labels] = Series(labels, self.config.window_steps, self.config.quiet_seconds)
+        if previous and previous.pid != writer.pid:
+            self.series[labels].restart()
+        if previous is not writer:
+            self.series[labels].activity.begin_window(writer.is_local or None)
+        self._changed.add(labels)
         self.touch(self.series[labels])
         return self.series[labels]
 
@@ -90,7 +143,7 @@ class Registry:
         for labels, writer in self._writers.items():
             if (activity := self.series[labels].activity).is_running:
                 activity.is_running = writer.is_live()
-        cutoff = time.monotonic() - self._config.forget_seconds
+        cutoff = time.monotonic() - self.config.forget_seconds
         for labels in [labels for labels, touched in self._touched.items() if touched < cutoff]:
             self._drop(labels)
 
@@ -99,7 +152,8 @@ class Registry:
             self._by_process = {key: own for key, own in self._by_process.items() if own != labels}
 
     def _drop(self, labels: Labels) -> None:
-        self._release(labels)
         with self.lock:
+            self._release(labels)
+            self._changed.add(labels)
             for table in (self.series, self._writers, self._touched):
                 table.pop(labels, None)

@@ -50,6 +50,7 @@ class _Steps(Collector):
 
     def collect(self) -> list[Metric]:
         with self._registry.lock:
+            self._registry.save()
             return list(families(list(self._registry.series.values()), self._registry.figures, time.time()))
 
 

@@ -1,19 +1,26 @@
 """The daemon's loop. One thread does all the work, in short turns, so that no capture holds up the others."""
 
+import os
+import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from itertools import chain
+from math import inf
 from pathlib import Path
 
-from .capture import Capture, State
+from . import state as stored
+from .capture import Capture, State, stored_name
 from .config import Config
 from .discovery import Source
 from .finder import Finder
 from .memory import return_freed_memory
-from .naming import Named
+from .naming import Named, named
+from .outputs import Outputs
 from .registry import Registry
+from .workers import is_wanted
 
 TURN_SECONDS = 0.03
 IDLE_SECONDS = 0.05
@@ -21,6 +28,8 @@ HOUSEKEEPING_SECONDS = 0.25
 MAX_OPEN = 128  # further captures wait
 OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
 OVERTAKE_SECONDS = 3
+SAVE_SECONDS = 2
+TIDY_SECONDS = 3600
 STUCK_SECONDS = 120
 MOVES_REMEMBERED = 256  # the latest captures
 
@@ -32,12 +41,19 @@ def _has_gained(source: Source, before: Source) -> bool:
     return source.shared or not before.shared
 
 
+def _backlog(capture: Capture) -> str | None:
+    return "old" if capture.idle_seconds > OLD_SECONDS else "new" if capture.had_ended else None
+
+
 class Service:
-    def __init__(self, config: Config) -> None:
-        self.registry = Registry(config)
+    def __init__(self, config: Config, state: stored.State) -> None:
+        self.registry = Registry(config, state)
+        self._outputs = Outputs(config, lambda: sum(capture.spooled_bytes for capture in self._active))
+        self._outputs.clear_scratch()
+        self._saved_at, self._tidied_at = time.monotonic(), -inf
         self.captures: dict[Path, Capture] = {}
         self.stopping = threading.Event()
-        self._config = config
+        self._is_starting = True
         self._finder = Finder(config)
         self._active: dict[Capture, Iterator[None] | None] = {}  # with the turn that each is in
         self._waiting: dict[Capture, None] = {}
@@ -53,11 +69,30 @@ class Service:
 
     @property
     def is_ready(self) -> bool:
-        return self._finder.has_scanned and not self.stopping.is_set()
+        return not self._is_starting and not self.stopping.is_set()
 
-    def run(self) -> None:
+    def reconfigure(self, config: Config) -> None:
+        """Call it between rounds. Captures that are open go on as they began, and closed ones stay closed."""
+        earlier, self.registry.config = self.registry.config, config
+        self._outputs.config = config
+        if (config.watches, config.rescan_seconds, config.workers) != (
+            earlier.watches,
+            earlier.rescan_seconds,
+            earlier.workers,
+        ):
+            self._finder.close()
+            self._finder = Finder(config)
+            roots = [Path(watch.path).resolve() for watch in config.watches]
+            for capture in list(self.captures.values()):
+                if not (
+                    any(map(capture.source.folder.is_relative_to, roots)) and is_wanted(capture.source, config.workers)
+                ):
+                    self._let_go(capture)
+
+    def run(self, each_round: Callable[[], None] = lambda: None) -> None:
         try:
             while not self.stopping.is_set():
+                each_round()
                 if not self._work():
                     time.sleep(min([IDLE_SECONDS, *(max(0, each.due - time.monotonic()) for each in self._active)]))
         finally:
@@ -65,6 +100,7 @@ class Service:
             for capture in list(self._active):
                 self._interrupt(capture)
                 capture.close(State.WAITING)
+            self.registry.save()
 
     def _work(self) -> bool:
         """One round. Returns whether more work is ready."""
@@ -74,6 +110,7 @@ class Service:
                 capture.due = 0
         for source in self._finder.scan(TURN_SECONDS):
             self._found(source)
+        self._is_starting &= not self._finder.has_scanned
         if self._beat >= self._housekeeping_due:
             self._keep_house()
         self._admit()
@@ -96,12 +133,15 @@ class Service:
 
     def _found(self, source: Source) -> Capture | None:
         capture = self.captures.get(source.key)
+        if capture is None and not is_wanted(source, self.registry.config.workers):
+            return None
         if capture is None and source.prof is None and not source.file and source.folder in self._with_prof:
             return None  # what is left of a capture whose PROF folder has been deleted
         if capture is None and (source.file or (capture := self.captures.pop(source.folder, None)) is None):
-            capture = Capture(source, self._config, self.registry, is_old=not self._finder.has_scanned)
+            capture = Capture(source, self.registry, self._outputs, not self._finder.has_scanned, self._saved(source))
             self._inherit(capture)
-            self._waiting[capture] = None
+            if capture.state == State.WAITING:
+                self._waiting[capture] = None
         elif capture.source != source and _has_gained(source, capture.source):
             self._interrupt(capture)
             capture.move_to(source)
@@ -112,6 +152,39 @@ class Service:
         if source.prof:
             self._with_prof.add(source.folder)
         return capture
+
+    def _saved(self, source: Source) -> stored.SavedCapture | None:
+        """What was counted of it: at this path, or at one of the same run and name that is no longer there.
+
+        If it is another capture after all, its first bytes will show that.
+        """
+        with self.registry.lock:
+            self.registry.save()
+            state = self.registry.state
+            if saved := state.capture(source.key):
+                return saved
+            # Before its PROF folder appeared, a capture went by its own.
+            if source.prof and not source.shared and (saved := state.capture(source.folder)) and not saved.closed:
+                return saved
+            name = stored_name(source, named(source, self.registry.config.run_of(source.folder)).run)
+            moved = (state.capture(key) for key in state.namesakes(name) if not os.path.lexists(key))
+            return next(
+                (
+                    stored.SavedCapture(each.ledger)
+                    for each in moved
+                    if each and (each.ledger.heads or each.ledger.extent)
+                ),
+                None,
+            )
+
+    def _let_go(self, capture: Capture) -> None:
+        self._interrupt(capture)
+        self._waiting.pop(capture, None)
+        if capture.state not in (State.FINISHED, State.INCOMPLETE):
+            capture.close(State.WAITING)
+        self.captures.pop(capture.source.key, None)
+        self._with_prof.discard(capture.source.folder)
+        self.registry.capture_changed(capture.source.key, None)
 
     def _inherit(self, capture: Capture) -> None:
         """A capture that has been moved within its run must not be counted again."""
@@ -127,22 +200,23 @@ class Service:
             del self._by_inode[next(iter(self._by_inode))]
         # A new folder can get a deleted one's inode, but not its files' times.
         if earlier and earlier is not capture and 0 < capture.oldest_ns <= earlier.modified_ns:
-            self._interrupt(earlier)
-            earlier.close(State.FINISHED)
-            self._waiting.pop(earlier, None)
-            self.captures.pop(earlier.source.key, None)
-            capture.counting = earlier.counting
+            self._let_go(earlier)
+            capture.counting, earlier.counting.on_change = earlier.counting, capture.note_change
+            capture.note_change()
 
     def _interrupt(self, capture: Capture) -> None:
         if isinstance(turn := self._active.pop(capture, None), Generator):
             turn.close()
 
     def _admit(self) -> None:
-        has_old = any(turn and each.idle_seconds > OLD_SECONDS for each, turn in self._active.items())
+        """Captures that are being written come first. Those that had ended when they were found take turns."""
+        busy = Counter(_backlog(each) for each, turn in self._active.items() if turn)
+        admitted = Counter(map(_backlog, self._active))
         for capture in list(self._waiting):
-            is_old = capture.idle_seconds > OLD_SECONDS
-            if len(self._active) < MAX_OPEN and not (is_old and has_old):
-                has_old |= is_old
+            backlog = _backlog(capture)
+            has_place = backlog is None or (not busy[backlog] and admitted[backlog] < MAX_OPEN // 4)
+            if has_place and len(self._active) < MAX_OPEN:
+                busy[backlog], admitted[backlog] = True, admitted[backlog] + 1
                 self._active[capture] = self._waiting.pop(capture)
 
     def _give_turn(self, capture: Capture) -> None:
@@ -160,15 +234,16 @@ class Service:
     def _keep_house(self) -> None:
         now = time.monotonic()
         self._housekeeping_due = now + HOUSEKEEPING_SECONDS
-        for key, capture in list(self.captures.items()):
+        self._outputs.keep_house()
+        for capture in list(self.captures.values()):
             if capture.is_gone:
-                del self.captures[key]
-                self._with_prof.discard(capture.source.folder)
+                self._let_go(capture)
             elif capture.due <= now and capture not in self._active and capture not in self._waiting:
                 capture.check()
                 if capture.state == State.WAITING:
                     self._waiting[capture] = None
         self.registry.keep_house()
+        self._keep_state(now)
         held = len(self.captures) + len(self.registry.series)
         self._most_held = max(self._most_held, held)
         if held < self._most_held / 2:
@@ -185,3 +260,15 @@ class Service:
         ]
         self.registry.figures.captures = {state.value: states[state] for state in State}
         self.registry.figures.lag_seconds = max(behind, default=0)
+
+    def _keep_state(self, now: float) -> None:
+        if now - self._saved_at > SAVE_SECONDS:
+            self._saved_at = now
+            self.registry.save()
+        if self._finder.has_scanned and now - self._tidied_at > TIDY_SECONDS:
+            self._tidied_at = now
+            with self.registry.lock, suppress(sqlite3.Error):
+                for key in self.registry.state.present():
+                    if key not in self.captures:
+                        self.registry.capture_changed(key, None)
+                self.registry.state.forget_the_long_gone()

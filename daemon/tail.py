@@ -40,6 +40,7 @@ class Signature(NamedTuple):
     bytes: int = 0
     changed_ns: int = 0
     oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
+    has_ended: bool = False  # it has an end marker, or an export
     raw: Part = Part.NONE  # what raw files gave. Once those are deleted, their exports are still no news
 
     def exceeds(self, other: "Signature") -> bool:
@@ -135,7 +136,10 @@ class Tail:
                 modified.append(status.st_mtime_ns)
         files = self.files.values()
         changed_ns = max((file.changed_ns for file in files), default=0)
-        return Signature(sum(file.size for file in files), changed_ns, min(modified, default=0), holdings.raw)
+        has_ended = any(file.is_document or file.order[0] == _EXPORT or "end_info" in file.name for file in files)
+        return Signature(
+            sum(file.size for file in files), changed_ns, min(modified, default=0), has_ended, holdings.raw
+        )
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""

@@ -27,7 +27,7 @@ class Activity:
         self.is_running: bool | None = None  # None: the process is not one of this host's
         self.was_live = False  # it has grown since the daemon started
         self._least_patience = least_patience
-        self._gaps: deque[float] = deque(maxlen=REMEMBERED_GAPS)
+        self.gaps: deque[float] = deque(maxlen=REMEMBERED_GAPS)
         self._windows = 0
 
     def restart(self) -> None:
@@ -43,13 +43,13 @@ class Activity:
         if time < self.last:
             return
         if self.last and (time - self.last) * CADENCE_FACTOR > self._least_patience:
-            self._gaps.append(time - self.last)
+            self.gaps.append(time - self.last)
         self.last, self.in_window = time, in_window
 
     @property
     def patience(self) -> float:
         # The second longest, so that one hang is not taken for the cadence.
-        usual = sorted(self._gaps)[-2:][0] if self._gaps else 0
+        usual = sorted(self.gaps)[-2:][0] if self.gaps else 0
         return max(self._least_patience, CADENCE_FACTOR * usual)
 
     def state(self, now: float) -> RunState:

@@ -32,6 +32,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     extent_ns: tuple[int, int] | None
     counts: dict[str, int]
     records: dict[str, int]
+    skipped_bytes: dict[str, int]
     clock_offsets_ns: dict[int, int]
     problems: list[Problem]
     notes: list[str]

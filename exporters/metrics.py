@@ -26,6 +26,8 @@ class DaemonFigures:
     bytes_read: int = 0
     lag_seconds: float = 0
     failures: int = 0
+    state_is_unsaved: bool = False
+    skipped_bytes: Counter[str] = field(default_factory=Counter)
     records: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(FORMATS, 0)))
     decode_errors: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(FORMATS, 0)))
     captures: dict[str, int] = field(default_factory=dict)
@@ -143,6 +145,13 @@ _OF_DAEMON: tuple[_Family[DaemonFigures], ...] = (
     _Family("read_bytes_total", "Bytes read from captures.", lambda d: d.bytes_read),
     _Family("records_total", "Records decoded.", lambda d: d.records, ("format",)),
     _Family("decode_errors_total", "Damaged records and missing files.", lambda d: d.decode_errors, ("format",)),
+    _Family(
+        "skipped_bytes_total",
+        "Bytes that were read, and passed over as damaged.",
+        lambda d: d.skipped_bytes,
+        ("format",),
+    ),
+    _Family("state_unsaved", "1 while the state cannot be written.", lambda d: d.state_is_unsaved),
     _Family("failures_total", "Times that a capture could not be processed or written.", lambda d: d.failures),
     _Family("lag_seconds", "The longest that a live capture has gone unread.", lambda d: d.lag_seconds, plain=True),
     _Family("captures", "Captures in the watched folders.", lambda d: d.captures, ("state",)),

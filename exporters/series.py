@@ -63,16 +63,16 @@ class Series:
         self.last_damage: float | None = None
         self.has_live_steps = False
         self._before_restart = 0, 0  # how many steps there had been, and the size of the last
-        self._programs: deque[tuple[bool, int]] = deque(maxlen=LEAST_STEPS)
+        self.programs: deque[tuple[bool, int]] = deque(maxlen=LEAST_STEPS)
 
     @property
     def peers(self) -> str:
         """Ranks of a run with the same value do the same work. A long window says its stage only at its end."""
         if self.info.stage:
             return f"stage {self.info.stage}"
-        if any(in_pipeline for in_pipeline, _ in self._programs):
-            return f"{median_low(kernels for _, kernels in self._programs)} kernels"
-        return "all" if self._programs else ""
+        if any(in_pipeline for in_pipeline, _ in self.programs):
+            return f"{median_low(kernels for _, kernels in self.programs)} kernels"
+        return "all" if self.programs else ""
 
     def learn(self, info: RankInfo) -> None:
         """A new window says nothing of its rank until it stops, so what its predecessor said stands."""
@@ -106,7 +106,7 @@ class Series:
         if end >= self.last_end or arrival.now > self._last_set + OVERTAKING_SECONDS:
             self.last, self.last_end, self._last_set = step, end, arrival.now
         if step.phases():
-            self._programs.append((bool(step.bubble_ns), step.kernels or 0))
+            self.programs.append((bool(step.bubble_ns), step.kernels or 0))
         # The second step shows whether it is still the same job: the first also sets things up.
         steps, size = self._before_restart
         if size and self.steps == steps + 2 and abs(_size(step) - size) > OTHER_JOB_SHARE * size:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .results import Step
 
@@ -29,6 +29,9 @@ class Baseline:
 
     def __len__(self) -> int:
         return len(self._steps)
+
+    def __iter__(self) -> Iterator[Figures]:
+        return iter(self._steps)
 
     def add(self, figures: Figures) -> None:
         self._steps.append(figures)

@@ -4,8 +4,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from .baseline import STEP, Baseline, Figures
-from .periods import Periods
+from .periods import Periods, SavedPeriods
 
 SIGNALS = STEP, "bubble", "free", "communication"
 RECENT, SHIFTED = 10, 8  # a change is lasting once this many of the recent steps show it
@@ -31,13 +33,30 @@ class Regression:
     steps: int = 0
 
 
+class SavedTrack(msgspec.Struct):
+    baseline: list[Figures]
+    recent: list[tuple[Figures, bool]]
+    regression: Regression | None
+
+
+class SavedDetector(msgspec.Struct):
+    later: SavedTrack
+    firsts: SavedTrack
+    judges_firsts: bool
+    follows_a_first: bool
+    periods: SavedPeriods
+
+
 class _Track:
     """Steps that are comparable with each other."""
 
-    def __init__(self) -> None:
-        self.baseline = Baseline()
-        self.regression: Regression | None = None
-        self._recent: deque[tuple[Figures, bool]] = deque()  # and whether each is still to join the baseline
+    def __init__(self, saved: SavedTrack | None = None) -> None:
+        saved = saved or SavedTrack([], [], None)
+        self.baseline, self.regression = Baseline(saved.baseline), saved.regression
+        self._recent = deque(saved.recent)  # with whether each is still to join the baseline
+
+    def saved(self) -> SavedTrack:
+        return SavedTrack(list(self.baseline), list(self._recent), self.regression)
 
     def add(self, figures: Figures, is_normal: bool) -> None:
         # The recent steps are held back, so that a change cannot drag the baseline along.
@@ -90,6 +109,14 @@ class Detector:
         """Step time as a multiple of what it was before the regression: 1 if there is none."""
         step_ns, regression = self.normal.get(STEP), self._track.regression
         return None if step_ns is None else step_ns / max(1, regression.normal_ns) if regression else 1
+
+    def saved(self) -> SavedDetector:
+        tracks = self._later.saved(), self._firsts.saved()
+        return SavedDetector(*tracks, self._track is self._firsts, self._follows_a_first, self._periods.saved())
+
+    def restore(self, saved: SavedDetector) -> None:
+        self._later, self._firsts, self._periods = _Track(saved.later), _Track(saved.firsts), Periods(saved.periods)
+        self._track, self._follows_a_first = self._firsts if saved.judges_firsts else self._later, saved.follows_a_first
 
     def restart(self) -> None:
         """A new process compiles and warms up in its first window."""

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import count, takewhile
 
+import msgspec
+
 REMEMBERED = 128
 SIMILAR = 2.0  # how many times larger one return may be than another
 CHANCE = 0.002  # that the other spikes would have lined up so
@@ -18,11 +20,21 @@ class _Past:
     period: int | None = None
 
 
+class SavedPeriods(msgspec.Struct):
+    spikes: list[tuple[int, _Past]] = []
+    last: int = -1
+    last_normal: int = -1
+    seen: int = 0
+
+
 class Periods:
-    def __init__(self) -> None:
-        self._spikes: OrderedDict[int, _Past] = OrderedDict()  # by step
-        self._last = self._last_normal = -1
-        self._seen = 0
+    def __init__(self, saved: SavedPeriods | None = None) -> None:
+        saved = saved or SavedPeriods()
+        self._spikes = OrderedDict(saved.spikes)  # by step
+        self._last, self._last_normal, self._seen = saved.last, saved.last_normal, saved.seen
+
+    def saved(self) -> SavedPeriods:
+        return SavedPeriods(list(self._spikes.items()), self._last, self._last_normal, self._seen)
 
     def note(self, number: int, is_normal: bool) -> None:
         """Takes every step."""

@@ -39,6 +39,7 @@ class Problems:
     def __init__(self) -> None:
         self._listed: dict[tuple[str, Damage], Problem] = {}
         self.by_format: Counter[str] = Counter()
+        self.skipped_bytes: Counter[str] = Counter()  # by format
 
     def report(self, file: str, offset: int, format: str, damage: Damage, cause: str, count: int = 1) -> None:
         self.by_format[format] += count
@@ -46,6 +47,11 @@ class Problems:
             known.count += count
         elif len(self._listed) < MAX_LISTED:
             self._listed[file, damage] = Problem(file, offset, format, damage, cause, count)
+
+    def skip(self, format: str, count: int) -> None:
+        """Counts bytes that were passed over because of damage."""
+        if count:
+            self.skipped_bytes[format] += count
 
     def listed(self) -> list[Problem]:
         return sorted(self._listed.values(), key=lambda problem: (problem.file, problem.offset, problem.damage))

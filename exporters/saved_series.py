@@ -1,0 +1,89 @@
+"""A series as it is kept across restarts: every counter, and what is normal. Links and explanations are not kept.
+
+This is a stored format. A new field needs a default; any other change needs a new state version and a migration.
+"""
+
+from collections import Counter
+
+import msgspec
+
+from ..stream.detector import SavedDetector
+from ..stream.results import Step
+from .labels import Labels, RankInfo
+from .series import DURATION_BUCKETS, Series
+
+
+class SavedSeries(msgspec.Struct, kw_only=True):
+    labels: Labels
+    info: RankInfo
+    steps: int
+    incomplete_steps: int
+    buckets: list[tuple[float | None, int]]  # each one's bound, which is None for the last
+    duration_ns: int
+    phase_ns: dict[str, int]
+    sums: dict[str, int]
+    last: Step
+    last_end: float
+    programs: list[tuple[bool, int]]
+    memory: dict[str, int]
+    kernel_ns: dict[str, int]
+    collective_ns: dict[str, int]
+    collectives: dict[str, int]
+    collective_bytes: dict[str, int]
+    launch_delay_ns: int | None
+    spikes: dict[str, int]
+    periodic_spikes: dict[str, int]
+    regressions: int
+    detector: SavedDetector
+    last_write: float
+    pauses: list[float]
+
+    @classmethod
+    def of(cls, series: Series) -> "SavedSeries":
+        work, spikes = series.work, series.spikes
+        return cls(
+            labels=series.labels,
+            info=series.info,
+            steps=series.steps,
+            incomplete_steps=series.incomplete_steps,
+            buckets=list(zip((*DURATION_BUCKETS, None), series.bucket_counts, strict=True)),
+            duration_ns=series.duration_ns,
+            phase_ns=series.phase_ns,
+            sums=series.sums,
+            last=series.last,
+            last_end=series.last_end,
+            programs=list(series.programs),
+            memory=series.memory,
+            kernel_ns=work.kernel_types.totals,
+            collective_ns=work.collective_ns,
+            collectives=work.collectives,
+            collective_bytes=work.collective_bytes,
+            launch_delay_ns=work.launch_delay_ns,
+            spikes=spikes.total,
+            periodic_spikes=spikes.periodic,
+            regressions=spikes.regressions,
+            detector=series.monitor.detector.saved(),
+            last_write=series.activity.last,
+            pauses=list(series.activity.gaps),
+        )
+
+    def restore(self, series: Series) -> None:
+        """Into a series that is new."""
+        work, spikes, activity = series.work, series.spikes, series.activity
+        series.info, series.steps, series.incomplete_steps = self.info, self.steps, self.incomplete_steps
+        for bound, count in self.buckets:
+            series.bucket_counts[sum(bound is None or each < bound for each in DURATION_BUCKETS)] += count
+        series.duration_ns, series.last, series.last_end = self.duration_ns, self.last, self.last_end
+        series.phase_ns |= self.phase_ns
+        series.sums, series.memory = Counter(self.sums), self.memory
+        series.programs.extend(self.programs)
+        work.kernel_types.totals, work.launch_delay_ns = Counter(self.kernel_ns), self.launch_delay_ns
+        work.collective_ns, work.collectives = Counter(self.collective_ns), Counter(self.collectives)
+        work.collective_bytes = Counter(self.collective_bytes)
+        spikes.total.update(self.spikes)
+        spikes.periodic.update(self.periodic_spikes)
+        spikes.regressions = self.regressions
+        series.monitor.detector.restore(self.detector)
+        # A window that is still open says so when it is read again.
+        activity.last, activity.in_window = self.last_write, False
+        activity.gaps.extend(self.pauses)
