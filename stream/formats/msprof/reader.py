@@ -33,11 +33,11 @@ _DONE = re.compile(rb"filesize: *([0-9]{1,18})\s")
 MAX_DONE_BYTES = 256
 
 
-def _format_of(kind: str) -> str:
+def format_of(kind: str) -> str:
     return kind.lower().removesuffix(".data").rpartition(".")[2]
 
 
-FORMATS = "stars_soc", "hwts", "ts_track", *map(_format_of, (*_DICTIONARIES, *HOST_KINDS))
+FORMATS = "stars_soc", "hwts", "ts_track", *map(format_of, (*_DICTIONARIES, *HOST_KINDS))
 
 
 class ProfReader:
@@ -112,7 +112,7 @@ class ProfReader:
             return
         name = file[0][: file.start("slice")]
         if name not in self.inboxes:
-            format = file["log"] or _format_of(file["kind"])
+            format = file["log"] or format_of(file["kind"])
             self.inboxes[name] = Inbox(name, format, self._store.spool, self._store.problems, sliced=True)
             self._unopened.append((file, self.inboxes[name]))
             self._has_tracks |= format.startswith("task_track")
