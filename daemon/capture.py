@@ -55,8 +55,9 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-def stored_name(source: Source, run: str) -> str:
-    return f"{run}/{text_of(source.name)}/{text_of(source.key.name)}"
+def stored_name(source: Source, run: str, fingerprint: str) -> str:
+    """An export has no fingerprint, but its ledger knows its times."""
+    return f"{run}/{fingerprint or text_of(source.name)}"
 
 
 def _monotonic(file_time_ns: int) -> float:
@@ -87,6 +88,7 @@ class Capture:
             registry, self._signature.bytes * is_old, saved.ledger if saved else None, self.note_change
         )
         self._needed_bytes = 0  # what its final files took before the room ran out
+        self._name = saved.name if saved else ""
         self._settings = ""  # that it was last read with
         self.oldest_ns, self.modified_ns = self._signature.oldest_ns, 0
         self._grew_at = self._opened_at = _monotonic(self._signature.changed_ns)
@@ -113,7 +115,7 @@ class Capture:
     def note_change(self) -> None:
         self._registry.capture_changed(self.source.key, self._saved)
 
-    def _saved(self) -> tuple[str, SavedCapture]:
+    def _saved(self) -> SavedCapture:
         closed, seen = None, self._signature
         if self.state in (State.FINISHED, State.INCOMPLETE):
             parts = [str(part.name) for part in seen.raw]
@@ -128,7 +130,12 @@ class Capture:
                 },
                 Closed,
             )
-        return stored_name(self.source, self.named.run), SavedCapture(self.counting.ledger, closed)
+        return SavedCapture(self.counting.ledger, self._stored_name(), closed)
+
+    def _stored_name(self) -> str:
+        if self._reading:
+            self._name = stored_name(self.source, self.named.run, self._reading.tail.fingerprint())
+        return self._name
 
     def _present_settings(self) -> str:
         settings = shaping_settings(self._config), text_of(self._config.output_folder)
@@ -146,6 +153,11 @@ class Capture:
     def idle_seconds(self) -> float:
         return time.monotonic() - self._grew_at
 
+    def take_over(self, earlier: "Capture") -> None:
+        """It is the same capture, at another path."""
+        self.counting, self._name = earlier.counting, earlier._name
+        self.counting.on_change = self.note_change
+
     def move_to(self, source: Source) -> None:
         """More of the capture has appeared, such as its PROF folder."""
         self.source = source
@@ -153,6 +165,7 @@ class Capture:
 
     def close(self, state: State) -> None:
         if self._reading:
+            self._stored_name()
             self._reading.close()
         if state != State.WAITING:
             self.counting.end_reading()

@@ -66,7 +66,7 @@ class Registry:
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
         self._changed: set[Labels] = set()
-        self._changed_captures: dict[Path, Callable[[], tuple[str, SavedCapture]] | None] = {}
+        self._changed_captures: dict[Path, Callable[[], SavedCapture] | None] = {}
         for owned in state.series():
             labels = owned.series.labels
             self.series[labels] = Series(labels, config.window_steps, config.quiet_seconds)
@@ -78,7 +78,7 @@ class Registry:
     def changed(self, series: Series) -> None:
         self._changed.add(series.labels)
 
-    def capture_changed(self, key: Path, saved: Callable[[], tuple[str, SavedCapture]] | None) -> None:
+    def capture_changed(self, key: Path, saved: Callable[[], SavedCapture] | None) -> None:
         """None says that it is gone."""
         with self.lock:
             if saved is None and self._changed_captures.get(key):

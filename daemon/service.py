@@ -16,10 +16,12 @@ from .capture import Capture, State, stored_name
 from .config import Config
 from .discovery import Source
 from .finder import Finder
+from .ledger import Ledger
 from .memory import return_freed_memory
 from .naming import Named, named
 from .outputs import Outputs
 from .registry import Registry
+from .tail import Tail
 from .workers import is_wanted
 
 TURN_SECONDS = 0.03
@@ -138,8 +140,7 @@ class Service:
         if capture is None and source.prof is None and not source.file and source.folder in self._with_prof:
             return None  # what is left of a capture whose PROF folder has been deleted
         if capture is None and (source.file or (capture := self.captures.pop(source.folder, None)) is None):
-            capture = Capture(source, self.registry, self._outputs, not self._finder.has_scanned, self._saved(source))
-            self._inherit(capture)
+            capture = self._new_capture(source)
             if capture.state == State.WAITING:
                 self._waiting[capture] = None
         elif capture.source != source and _has_gained(source, capture.source):
@@ -153,29 +154,39 @@ class Service:
             self._with_prof.add(source.folder)
         return capture
 
-    def _saved(self, source: Source) -> stored.SavedCapture | None:
-        """What was counted of it: at this path, or at one of the same run and name that is no longer there.
+    def _new_capture(self, source: Source) -> Capture:
+        key, saved = self._saved(source)
+        capture = Capture(source, self.registry, self._outputs, not self._finder.has_scanned, saved)
+        key = self._inherit(capture) or key
+        if key != source.key:
+            # Together, so that no kill leaves the ledger at both paths or at neither.
+            with self.registry.lock:
+                capture.note_change()
+                self.registry.capture_changed(key, lambda: stored.SavedCapture(Ledger()))
+        return capture
+
+    def _saved(self, source: Source) -> tuple[Path, stored.SavedCapture | None]:
+        """Where and what was counted of it: at its path, or with the same run and content at one that is gone.
 
         If it is another capture after all, its first bytes will show that.
         """
-        with self.registry.lock:
-            self.registry.save()
-            state = self.registry.state
-            if saved := state.capture(source.key):
-                return saved
+        registry = self.registry
+        with registry.lock:
+            registry.save()
+            if (saved := registry.state.capture(source.key)) and saved.name:
+                return source.key, saved
             # Before its PROF folder appeared, a capture went by its own.
-            if source.prof and not source.shared and (saved := state.capture(source.folder)) and not saved.closed:
-                return saved
-            name = stored_name(source, named(source, self.registry.config.run_of(source.folder)).run)
-            moved = (state.capture(key) for key in state.namesakes(name) if not os.path.lexists(key))
-            return next(
-                (
-                    stored.SavedCapture(each.ledger)
-                    for each in moved
-                    if each and (each.ledger.heads or each.ledger.extent)
-                ),
-                None,
-            )
+            earlier = registry.state.capture(source.folder) if source.prof and not source.shared else None
+        if earlier and not earlier.closed:
+            return source.folder, earlier
+        fingerprint = Tail(source, lambda _: True).fingerprint(look=True)
+        name = stored_name(source, named(source, registry.config.run_of(source.folder)).run, fingerprint)
+        with registry.lock:
+            namesakes = {key: registry.state.capture(key) for key in registry.state.namesakes(name)}
+        for key, saved in namesakes.items():
+            if saved and (fingerprint or saved.ledger.extent) and not os.path.lexists(key):
+                return key, stored.SavedCapture(saved.ledger, saved.name)
+        return source.key, None
 
     def _let_go(self, capture: Capture) -> None:
         self._interrupt(capture)
@@ -186,13 +197,13 @@ class Service:
         self._with_prof.discard(capture.source.folder)
         self.registry.capture_changed(capture.source.key, None)
 
-    def _inherit(self, capture: Capture) -> None:
-        """A capture that has been moved within its run must not be counted again."""
+    def _inherit(self, capture: Capture) -> Path | None:
+        """A capture that has been moved within its run must not be counted again. Gives where it was."""
         source = capture.source
         try:
             status = (source.folder / (source.file or "")).stat()
         except OSError:
-            return
+            return None
         part = "" if source.file else str(source.key.relative_to(source.folder))
         place = status.st_dev, status.st_ino, capture.named.run, part
         earlier, self._by_inode[place] = self._by_inode.pop(place, None), capture
@@ -201,8 +212,9 @@ class Service:
         # A new folder can get a deleted one's inode, but not its files' times.
         if earlier and earlier is not capture and 0 < capture.oldest_ns <= earlier.modified_ns:
             self._let_go(earlier)
-            capture.counting, earlier.counting.on_change = earlier.counting, capture.note_change
-            capture.note_change()
+            capture.take_over(earlier)
+            return earlier.source.key
+        return None
 
     def _interrupt(self, capture: Capture) -> None:
         if isinstance(turn := self._active.pop(capture, None), Generator):

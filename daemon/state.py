@@ -57,6 +57,7 @@ class Closed(msgspec.Struct):
 
 class SavedCapture(msgspec.Struct):
     ledger: Ledger
+    name: str = ""  # by which it is found once it has moved
     closed: Closed | None = None
 
 
@@ -97,9 +98,7 @@ class State:
     def present(self) -> list[Path]:
         return [Path(os.fsdecode(key)) for (key,) in self._db.execute("SELECT key FROM captures WHERE gone_at IS NULL")]
 
-    def save(
-        self, series: Mapping[Labels, Owned | None], captures: Mapping[Path, tuple[str, SavedCapture] | None]
-    ) -> None:
+    def save(self, series: Mapping[Labels, Owned | None], captures: Mapping[Path, SavedCapture | None]) -> None:
         """None forgets a series, and notes that a capture is gone."""
         encode, now = msgspec.json.encode, time.time()
         with self._db as db:
@@ -108,7 +107,7 @@ class State:
                 db.executemany("INSERT INTO series VALUES (?, ?)", [(encode(labels), encode(owned))] if owned else [])
             for key, saved in captures.items():
                 if saved:
-                    row = os.fsencode(key), saved[0], encode(saved[1])
+                    row = os.fsencode(key), saved.name, encode(saved)
                     db.execute("REPLACE INTO captures VALUES (?, ?, NULL, ?)", row)
                 else:
                     db.execute("UPDATE captures SET gone_at = ? WHERE key = ?", (now, os.fsencode(key)))

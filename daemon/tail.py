@@ -1,5 +1,6 @@
 """Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
 
+import hashlib
 import os
 import time
 import zlib
@@ -13,7 +14,7 @@ from ..stream.formats import forms, framework
 from ..stream.formats.form import Part
 from ..stream.formats.msprof import reader as msprof
 from .discovery import Source
-from .layout import is_input, listing, open_plain
+from .layout import head_of, is_input, listing, open_plain
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
@@ -115,6 +116,16 @@ class Tail:
         """Checksums of the files whose first bytes hold a time."""
         files = (self.files[name] for name in self._identifying)
         return {file.name: head for file in files if (head := file.head_crc32) is not None}
+
+    def fingerprint(self, look: bool = False) -> str:
+        """Tells the capture from any other, wherever it is. With `look`, of files that have not been read."""
+        if look:
+            self._list(sweep=True)
+            for name in filter(self._belongs, self._identifying):
+                with suppress(OSError):
+                    self.files[name].head = head_of(self._source.folder / name, HEAD_BYTES)
+        files = (self.files[name] for name in sorted(self._identifying) if "op_range" in name or self._source.prof)
+        return "".join(hashlib.sha256(file.head).hexdigest()[:32] for file in files if file.head_crc32 is not None)
 
     def close(self) -> None:
         for file in self._active.values():

@@ -75,3 +75,16 @@ tests:
           - { labels: '{alertname="StepwatchDown",severity="critical",instance="a"}', value: 1 }
           - { labels: '{alertname="StepwatchLagging",severity="warning",instance="b"}', value: 1 }
           - { labels: '{alertname="StepwatchCaptureFailed",severity="warning",instance="c"}', value: 1 }
+
+  - name: files that wait for room, and state that cannot be saved, both warn
+    interval: 1m
+    input_series:
+      - { series: 'stepwatch_captures{state="held",instance="a"}', values: 2x9 }
+      - { series: 'stepwatch_state_unsaved{instance="a"}', values: 1x9 }
+      - { series: 'stepwatch_captures{state="held",instance="b"}', values: 0x9 }
+      - { series: 'stepwatch_state_unsaved{instance="b"}', values: 1x9 }
+      - { series: 'stepwatch_state_unsaved{instance="c"}', values: 0x9 }
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="StepwatchNoRoom",alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{ labels: '{instance="a"}', value: 1 }, { labels: '{instance="b"}', value: 1 }]

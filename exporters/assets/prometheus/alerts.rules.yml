@@ -200,8 +200,21 @@ groups:
           summary: >-
             stepwatch on {{ $labels.instance }} cannot process or write captures
           description: >-
-            {{ $value }} captures have failed. `stepwatch status` names the error; a full disk is the usual one.
+            {{ $value }} captures have failed. `stepwatch status` names the error.
           runbook: runbook.md#stepwatchcapturefailed
+
+      - alert: StepwatchNoRoom
+        expr: |
+          max without (state) (stepwatch_captures{state="held"}) > 0 or stepwatch_state_unsaved > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            stepwatch on {{ $labels.instance }} has no room for its files
+          description: >-
+            Final files are waiting, or the state cannot be saved. Metrics go on. `stepwatch status` names the limit.
+          runbook: runbook.md#stepwatchnoroom
 
       - alert: StepwatchDown
         expr: |
