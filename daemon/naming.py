@@ -42,6 +42,12 @@ def window_order(source: Source) -> tuple[str, Path]:
     return match["stamp"] if match else "", source.key
 
 
+def are_other_windows(key: Path, other: Path) -> bool:
+    """Whether the profiler put different times into the two captures' names."""
+    own, others = (re.findall(r"_([0-9]{17})_", "/".join(path.parts[-2:])) for path in (key, other))
+    return bool(own and others) and own[-1] != others[-1]
+
+
 def has_successor(folder: Path) -> bool:
     """Whether the same process has begun a later window."""
     own = _CAPTURE.fullmatch(folder.name)

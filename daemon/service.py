@@ -18,7 +18,7 @@ from .discovery import Source
 from .finder import Finder
 from .ledger import Ledger
 from .memory import return_freed_memory
-from .naming import Named, named
+from .naming import Named, are_other_windows, named
 from .outputs import Outputs
 from .registry import Registry
 from .tail import Tail
@@ -184,7 +184,11 @@ class Service:
         with registry.lock:
             namesakes = {key: registry.state.capture(key) for key in registry.state.namesakes(name)}
         for key, saved in namesakes.items():
-            if saved and (fingerprint or saved.ledger.extent) and not os.path.lexists(key):
+            if (
+                saved
+                and (fingerprint or saved.ledger.extent)
+                and not (os.path.lexists(key) or are_other_windows(key, source.key))
+            ):
                 return key, stored.SavedCapture(saved.ledger, saved.name)
         return source.key, None
 
