@@ -12,7 +12,9 @@ from typing import Any
 
 import msgspec
 
-TOKEN, URL = "token", "url"
+from .tls import Identity, trusting_only
+
+TOKEN, URL, CERTIFICATE = "token", "url", "certificate.pem"
 _ANY_ADDRESS = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
 
 
@@ -24,6 +26,13 @@ def own_token(state: Path) -> str:
         if not (token := file.read().strip()):
             file.write(token := secrets.token_urlsafe(24))
         return token
+
+
+def publish(state: Path, identity: Identity) -> None:
+    """The commands accept only this certificate, whatever names it has and whoever signed it."""
+    scratch = state / f"{CERTIFICATE}.new"
+    scratch.write_text(identity.certificate)
+    scratch.replace(state / CERTIFICATE)
 
 
 @contextmanager
@@ -42,12 +51,15 @@ class Client:
     def __init__(self, state: Path) -> None:
         try:
             self.url, self._token = ((state / name).read_text().strip() for name in (URL, TOKEN))
+            trust = trusting_only(state / CERTIFICATE) if self.url.startswith("https:") else None
         except FileNotFoundError:
             raise OSError(
                 0, "no daemon is running with this state folder; name another with --state", str(state)
             ) from None
         # No proxy may see the token.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        )
 
     def get(self, path: str) -> bytes:
         request = urllib.request.Request(

@@ -14,10 +14,13 @@ from .text import describe, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FOLDER = click.Path(file_okay=False)
+# click would ask access(), which denies what CAP_DAC_READ_SEARCH allows.
+_FOLDER = click.Path(file_okay=False, readable=False)
 _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, readable=False, path_type=Path)
 _EXISTING = click.Path(exists=True, readable=False, path_type=Path)
-_config_file = click.option("--config", "file", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file.")
+_config_file = click.option(
+    "--config", "file", type=click.Path(readable=False, path_type=Path), metavar="FILE", help="A TOML file."
+)
 _listen = click.option("--listen", metavar="HOST:PORT", help=f"Where to serve.  [default: {DEFAULT_LISTEN}]")
 
 
@@ -104,32 +107,63 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-@main.command()
-@click.argument("folders", metavar="[DIR]...", nargs=-1, type=_FOLDER)
-@_listen
-@click.option("--output", type=_FOLDER, metavar="DIR", help="Where final files go.  [default: STATE/output]")
-@click.option("--state", type=_FOLDER, metavar="DIR", help="The daemon's folder.  [default: ~/.local/state/stepwatch]")
-@click.option(
-    "--worker",
-    "workers",
-    multiple=True,
-    callback=lambda context, option, names: names or None,
-    metavar="PATTERN",
-    help="Only the captures of these workers, such as {hostname} or node1*.",
-)
-@_engine_options
-def run(folders: tuple[str, ...], file: Path | None, **options: Any) -> None:
-    """Watch each DIR for captures, serve their metrics, and write their final files."""
+def _run_options(command: F) -> F:
+    for option in (
+        _engine_options,
+        click.option(
+            "--worker",
+            "workers",
+            multiple=True,
+            callback=lambda context, option, names: names or None,
+            metavar="PATTERN",
+            help="Only the captures of these workers, such as {hostname} or node1*.",
+        ),
+        click.option(
+            "--state", type=_FOLDER, metavar="DIR", help="The daemon's folder.  [default: ~/.local/state/stepwatch]"
+        ),
+        click.option("--output", type=_FOLDER, metavar="DIR", help="Where final files go.  [default: STATE/output]"),
+        _listen,
+        click.argument("folders", metavar="[DIR]...", nargs=-1, type=_FOLDER),
+    ):
+        command = option(command)
+    return command
+
+
+def _run_config(folders: tuple[str, ...], file: Path | None, **options: Any) -> Config:
     from .choices import options_of
+
+    config = _config(file, **options)
+    options_of(config)
+    config = config.changed(watch=config.watch + folders)
+    if not config.watch:
+        raise ConfigError("there is nothing to watch: name a DIR, or set watch in the config")
+    return config
+
+
+@main.command()
+@_run_options
+def run(**options: Any) -> None:
+    """Watch each DIR for captures, serve their metrics, and write their final files.
+
+    SIGHUP reads the config again.
+    """
     from .process import run_daemon
 
     with _explained():
-        config = _config(file, **options)
-        options_of(config)
-        config = config.changed(watch=config.watch + folders)
-        if not config.watch:
-            raise ConfigError("there is nothing to watch: name a DIR, or set watch in the config")
-        run_daemon(config)
+        run_daemon(_run_config(**options), read_config=lambda: _run_config(**options))
+
+
+@main.command()
+@_run_options
+def check(**options: Any) -> None:
+    """Say what would go wrong if `run` were given the same arguments, and how to fix it.
+
+    Exits with 1 if there is an error, and with 2 if the config is bad.
+    """
+    from .check_command import check_setup
+
+    with _explained():
+        sys.exit(0 if check_setup(_run_config(**options)) else 1)
 
 
 @main.command()
@@ -231,7 +265,7 @@ def explain(
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace files that differ from the packaged ones.")
 def assets(folder: Path, force: bool) -> None:
-    """Write the Prometheus rules, Grafana dashboards and systemd unit to DIR."""
+    """Write the Prometheus rules, Grafana dashboards, systemd unit and container files to DIR."""
     from .assets_command import write_assets
 
     with _explained():

@@ -32,6 +32,8 @@ class Watch(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
     watch: tuple[Text | Watch, ...] = ()
     listen: str = DEFAULT_LISTEN
+    tls_cert: Text | None = None
+    tls_key: Text | None = None
     output: Text | None = None
     state: Text | None = None
     counter_mhz: Annotated[float, Meta(ge=1, le=100_000)] | None = None
@@ -126,6 +128,8 @@ def load(path: Path) -> Config:
         config = msgspec.convert(table, Config, strict=False)
         address(config.listen)
         step_ranges(config.steps)
+        if bool(config.tls_cert) != bool(config.tls_key):
+            raise ConfigError("tls_cert and tls_key go together: set both, or neither")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     except RecursionError:
@@ -139,7 +143,8 @@ def load(path: Path) -> Config:
         return name and str(path.parent / os.path.expanduser(name))
 
     watches = tuple(Watch(anchored(each.path) or "", each.run) for each in config.watches)
-    return config.changed(watch=watches, output=anchored(config.output), state=anchored(config.state))
+    paths = {key: anchored(getattr(config, key)) for key in ("output", "state", "tls_cert", "tls_key")}
+    return config.changed(watch=watches, **paths)
 
 
 def _with_plain_keys(value: Any) -> Any:

@@ -3,8 +3,7 @@
 import gzip
 import hmac
 import logging
-import socket
-import socketserver
+import ssl
 import threading
 import time
 from collections.abc import Iterator
@@ -23,7 +22,9 @@ from prometheus_client.registry import Collector
 
 from ..exporters.metrics import families
 from .api import Api, ApiError
+from .connections import BoundedServer
 from .service import Service
+from .tls import Identity
 
 log = logging.getLogger(__name__)
 
@@ -54,32 +55,30 @@ class _Steps(Collector):
             return list(families(list(self._registry.series.values()), self._registry.figures, time.time()))
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    daemon_threads = allow_reuse_address = True
-    request_queue_size = 64
-
-    def __init__(self, address: tuple[str, int], service: Service, token: str) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+class Server(BoundedServer):
+    def __init__(self, address: tuple[str, int], service: Service, token: str, identity: Identity | None) -> None:
         self.service, self.token = service, token
         self.collectors = CollectorRegistry()
         self.collectors.register(_Steps(service))
         ProcessCollector(registry=self.collectors)
-        super().__init__(address, _Handler)
+        super().__init__(address, _Handler, identity)
+        host = f"[{address[0]}]" if ":" in address[0] else address[0]
+        self.url = f"{'https' if identity else 'http'}://{host}:{self.server_address[1]}"
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = 10  # an idle client holds only its own thread, and not for long
+    server: Server
 
     def handle(self) -> None:
         try:
             super().handle()
-        except ConnectionError:
-            log.debug("a client left early")
+        except (ConnectionError, ssl.SSLError):
+            log.debug("a client left early, was dropped, or failed in TLS")
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        status, content_type, body = self._api(path, query) if path.startswith(API) else self._public(path)
+        with self.server.working_for(self.connection):
+            status, content_type, body = self._api(path, query) if path.startswith(API) else self._public(path)
         self.send_response(status)
         if path == "/metrics" and gzip_accepted(self.headers.get("Accept-Encoding", "")):
             body = gzip.compress(body, 1)
@@ -130,11 +129,10 @@ def _check(passed: bool, failure: bytes) -> Answer:
 
 
 @contextmanager
-def serving(address: tuple[str, int], service: Service, token: str) -> Iterator[str]:
-    """Gives the server's URL."""
-    with _Server(address, service, token) as server:
+def serving(server: Server) -> Iterator[None]:
+    with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="http", daemon=True).start()
         try:
-            yield f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{server.server_address[1]}"
+            yield
         finally:
             server.shutdown()

@@ -38,6 +38,7 @@ def test_a_file_as_editors_save_it_is_the_same(tmp_path, text):
         ("quiet_second = 3", "unknown key quiet_second; did you mean quiet_seconds?"),
         ('[[watch]]\npath = "a"\noutput = "b"', r"watch\[0\]: unknown key output"),
         ('listen = "19817"', "listen must be HOST:PORT"),
+        ('tls_cert = "a.pem"', "tls_cert and tls_key go together"),
         ("state = 1\nSTATE = 2", "state is set twice"),
         ("output = ", "line 1|end of document"),
         (CLEAN.encode("utf-16"), "not UTF-8"),

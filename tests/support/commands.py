@@ -15,8 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 STEPWATCH = str(Path(sys.executable).with_name("stepwatch"))
 PATIENCE_S = 180  # only a failing test waits this long
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
 
 def stepwatch(*arguments, status=0, program=STEPWATCH, **options):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
@@ -86,14 +84,20 @@ def read_csv(path):
 
 
 class Daemon:
-    """`stepwatch run` on a free loopback port. It watches `folder/in`, and writes to `folder/out`."""
+    """`stepwatch run` on a free loopback port. It watches `folder/in`, and writes to `folder/out`.
 
-    def __init__(self, folder, *options, config="", program=STEPWATCH, command="run"):
+    `through` is a command that starts it, such as `env`. `trust` is the SSL context for a daemon with TLS.
+    """
+
+    def __init__(self, folder, *options, config="", program=STEPWATCH, command="run", through=(), trust=None):
         self.root, self.output, self.state = folder / "in", folder / "out", folder / "state"
         self.root.mkdir(parents=True, exist_ok=True)
         self._log = folder / "daemon.log"
         (folder / "config.toml").write_text(config)
-        self._command = [program, command, "--listen", "127.0.0.1:0", "--output", self.output, *options]
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        )
+        self._command = [*through, program, command, "--listen", "127.0.0.1:0", "--output", self.output, *options]
         if command == "run":
             self._command += [self.root, "--state", self.state, "--config", folder / "config.toml"]
 
@@ -103,7 +107,7 @@ class Daemon:
         try:
             until(lambda: "serving" in self.log or self.process.poll() is not None)
             assert self.process.poll() is None, self.log
-            self.address = re.search(r"serving http://([^/]+)", self.log)[1]
+            self.url, self.address = re.search(r"serving (https?://([^/]+))", self.log).groups()
             until(lambda: self.get("/readyz")[0] == 200)
         except BaseException:
             self.process.kill()
@@ -126,7 +130,7 @@ class Daemon:
 
     def get(self, path, **headers):
         try:
-            with _direct.open(urllib.request.Request(f"http://{self.address}{path}", headers=headers)) as response:
+            with self._opener.open(urllib.request.Request(f"{self.url}{path}", headers=headers)) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             with error:

@@ -1,0 +1,114 @@
+"""`stepwatch check` names each trouble with its fix, and changes nothing."""
+
+import shutil
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from stepwatch.daemon.check_host import check_mounts, check_watch_limit
+from stepwatch.stream.simulator import Job
+from support.commands import Daemon, stepwatch
+from support.files import write_files, write_job
+
+ONE_RANK = Job(stages=1, replicas=1)
+
+
+def check(folder, *options, config="", listen="127.0.0.1:0", status=0):
+    (folder / "check.toml").write_text(config)
+    places = "--config", folder / "check.toml", "--state", folder / "state", "--listen", listen
+    done = stepwatch("check", folder / "in", *places, *options, status=status)
+    return done.stdout + done.stderr
+
+
+def test_a_good_setup_passes_and_nothing_is_written(tmp_path):
+    write_job(tmp_path / "in/run", ONE_RANK)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    said = check(tmp_path)
+    assert "has device data, and steps: 4" in said
+    assert said.endswith("errors: 0, warnings: 0\n")
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.name != "check.toml"} == before
+
+
+def test_a_bad_config_is_a_wrong_call(tmp_path):
+    assert "did you mean keep_days?" in check(tmp_path, config="keep_day = 1", status=2)
+    assert "listen must be HOST:PORT" in check(tmp_path, listen="19817", status=2)
+    assert "nothing to watch" in stepwatch("check", status=2).stderr
+    write_job(tmp_path / "in", ONE_RANK)
+    assert "inside the capture" in check(tmp_path, "--output", next((tmp_path / "in").iterdir()) / "out", status=2)
+
+
+def test_finding_nothing_is_a_warning(tmp_path):
+    assert "is not a folder yet" in check(tmp_path)
+    (tmp_path / "in").mkdir()
+    assert "no capture found" in check(tmp_path)
+    write_job(tmp_path / "in/run", ONE_RANK)
+    assert "workers matches none" in check(tmp_path, "--worker", "elsewhere")
+
+
+def test_a_capture_without_steps(tmp_path):
+    write_job(tmp_path / "in/run", replace(ONE_RANK, marks="none"))
+    said = check(tmp_path, status=1)
+    assert "has no steps\n  fix: op_range has no ProfilerStep marks: give the profiler a schedule" in said
+    assert "no device data" not in said
+
+
+def test_a_capture_without_device_data(tmp_path):
+    write_job(tmp_path / "in/run", ONE_RANK)
+    shutil.rmtree(next(tmp_path.glob("in/run/*/PROF_*/device_*")))
+    assert "has no device data, so no step has phases\n  fix: put ProfilerActivity.NPU" in check(tmp_path, status=1)
+
+
+def test_a_capture_that_is_being_written_may_lack_device_data(tmp_path):
+    write_job(tmp_path / "in/run", ONE_RANK)
+    shutil.rmtree(next(tmp_path.glob("in/run/*/PROF_*/device_*")))
+    for path in (*tmp_path.rglob("end_info*"), *tmp_path.rglob("profiler_*.json")):
+        path.unlink()
+    assert "is still being written" in check(tmp_path)
+
+
+def test_a_port_in_use_is_an_error_unless_the_states_daemon_has_it(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        assert f"is running at {daemon.url}" in check(tmp_path, listen=daemon.address)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        listen = f"127.0.0.1:{other.getsockname()[1]}"
+        (daemon.state / "url").write_text(f"http://{listen}\n")  # as a kill leaves it
+        assert f"{listen} is in use" in check(tmp_path, listen=listen, status=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("min_free_mb = 1e12", "MB is free\n  fix: free some space"),
+        ("quota_mb = 0.001", "and quota_mb is 0.001\n  fix: "),
+        ('output = "check.toml/out"', "check.toml: Not a directory"),
+    ],
+)
+def test_final_files_that_could_not_be_written(config, message, tmp_path):
+    write_files(tmp_path / "state/output/run/capture", {"manifest.json": b"{}", "trace": bytes(2000)})
+    assert message in check(tmp_path, config=config, status=1)
+
+
+@pytest.mark.parametrize(("limit", "level"), [(10, "warning"), (100, "ok")])
+def test_the_watch_limit_is_held_against_the_folders(limit, level, tmp_path):
+    proc = write_files(tmp_path / "proc", {"sys/fs/inotify/max_user_watches": b"%d\n" % limit})
+    root = write_files(tmp_path / "in", {f"{number}/file": b"" for number in range(20)})
+    (finding,) = check_watch_limit([root], proc)
+    assert (finding.level, "max_user_watches=" in finding.fix) == (level, level == "warning")
+    assert finding.text.startswith("21 folders")
+
+
+@pytest.mark.parametrize(
+    ("root", "state", "starts"),
+    [
+        ("/my data/prof", "/var/state", ["/my data is on nfs4"]),
+        ("/", "/var/state", ["/my data is on nfs4"]),
+        ("/my data/local/prof", "/my data/state", ["state"]),
+        ("/my database", "/var/state", []),
+    ],
+)
+def test_network_mounts_are_named(root, state, starts, tmp_path):
+    mounts = b"a / ext4 rw 0 0\nserver:/x /my\\040data nfs4 rw 0 0\nb /my\\040data/local xfs rw 0 0\n"
+    findings = check_mounts([Path(root)], Path(state), write_files(tmp_path, {"self/mounts": mounts}))
+    assert [finding.text.partition(":")[0] for finding in findings] == starts
