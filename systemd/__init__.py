@@ -1,1 +1,1 @@
-"""The unit file and an example config, which `stepwatch assets` writes out."""
+"""The unit, its user, an example config and the container files, which `stepwatch assets` writes out."""

@@ -45,7 +45,8 @@ def test_analyze_and_run_work_once_installed(origin, tmp_path):
     shutil.rmtree(source)
     program = tmp_path / "venv/bin/stepwatch"
     written = stepwatch("assets", tmp_path / "assets", program=program).stdout
-    assert all(name in written for name in ("alerts.rules.yml", "dashboards/run.json", "stepwatch.service"))
+    assert all(name in written for name in ("alerts.rules.yml", "dashboards/run.json"))
+    assert all(f"systemd/{path.name}\n" in written for path in (PROJECT / "systemd").glob("[!_]*"))
     with Daemon(tmp_path, program=program) as daemon:
         assert [daemon.get(path)[0] for path in ("/", "/page.js", "/page.css")] == [200] * 3
         write_job(daemon.root / "run", Job(stages=1, replicas=1))
