@@ -158,6 +158,7 @@ class Engine:
             yield from imports.finish(self.prof, raw=False)
         yield from imports.finish(self.prof, raw=True)
         yield from publish(staging, self.store)
+        imports.report_dropped()
         self.framework.name = self.framework.name or staging.framework
         self.framework.rank = staging.rank if self.framework.rank is None else self.framework.rank
 

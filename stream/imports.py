@@ -10,8 +10,8 @@ from .formats.form import TIMELINE, Database, File, Form, Part, Reader, Target
 from .formats.forms import Holdings
 from .formats.msprof.reader import ProfReader
 from .formats.unzip import PIECE_BYTES, Unzipper
-from .problems import Damage
-from .staging import Staging
+from .problems import Damage, TooLarge
+from .staging import MAX_AT_ONE_TIME, Staging
 from .store import Store
 
 
@@ -80,11 +80,24 @@ class Imports:
         for form, parts in list(self.chosen.items()):
             if form.is_raw == raw and form not in self._gave:
                 target = self._target(form, prof)._replace(parts=self._unless_cut(form, parts))
-                yield from self._read(form, self._holdings.names(form), target)
+                names = self._holdings.names(form)
+                try:
+                    yield from self._read(form, names, target)
+                except TooLarge as error:
+                    target.report(names[0], 0, f"{error}, and the rest was not read", Damage.TOO_LARGE)
+                    self.staging.cut_short(None)
                 self._gave[form] = parts if raw else target.parts & self._found(target)
                 self._choose()
                 if self._gave[form] != parts:
                     return
+
+    def report_dropped(self) -> None:
+        """Rows do not remember their file, so this names the first that gave any."""
+        if dropped := self.staging.dropped:
+            form = max(self._gave, key=lambda form: bool(self._gave[form] & TIMELINE))
+            name = self._holdings.names(form)[0]
+            cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time, and the others were left out"
+            self._store.problems.report(name, 0, form.name, Damage.TOO_LARGE, cause, dropped)
 
     def _unless_cut(self, form: Form, parts: Part) -> Part:
         """A timeline that was cut short leaves its tasks to a poorer form, if there is one."""
@@ -114,7 +127,8 @@ class Imports:
                 assert form.query
                 with closing(self._access.connect(opened[0])) as connection:
                     yield from form.query(target, Database(opened[0], connection))
-        except (sqlite3.Error, FileNotFoundError, PermissionError) as error:
+        # SQLite's messages and column names quote the file, and Python decodes those strictly.
+        except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
             target.report(opened[0], 0, f"cannot be read: {cause}", Damage.UNREADABLE)
             if form.query and target.parts & TIMELINE and self._found(target) & target.parts & TIMELINE:

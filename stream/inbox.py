@@ -75,8 +75,12 @@ class Inbox:
                 break
         return None
 
-    def report_bad_times(self, file: str, offsets: Array) -> None:
+    def skip(self, count: int) -> None:
+        self.problems.skip(self.format, count)
+
+    def report_bad_times(self, file: str, offsets: Array, total_bytes: int) -> None:
         if len(offsets):
+            self.skip(total_bytes)
             cause = "the record's time is nowhere near the capture's"
             self.problems.report(file, max(0, int(offsets[0])), self.format, Damage.BAD_TIME, cause, len(offsets))
 

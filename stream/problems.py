@@ -21,6 +21,10 @@ class Damage(StrEnum):
     UNREADABLE = "unreadable"
 
 
+class TooLarge(Exception):
+    """A file is past a limit, and the rest of it is not to be read."""
+
+
 class Problem(msgspec.Struct):
     file: str
     offset: int

@@ -46,7 +46,7 @@ def publish(staging: Staging, store: Store) -> Iterator[None]:
     for number, device in sorted(staging.devices.items()):
         if len(device.tasks) or len(device.collectives) or len(device.marks):
             yield from _Device(staging, store, device, store.device(number), launches, not len(by_link)).publish()
-    store.whole_until, store.is_damaged = staging.whole_until, staging.is_damaged
+    store.whole_until, store.is_damaged = staging.whole_until, staging.is_damaged or bool(staging.dropped)
 
 
 def _fill(table: Table, sorter: Sorter) -> Iterator[None]:

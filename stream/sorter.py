@@ -15,11 +15,15 @@ BATCH_ROWS = 16_384
 
 
 class Sorter:
-    """Rows with equal keys keep the order in which they were added, and come in one batch."""
+    """Rows with equal keys keep the order in which they were added, and come in one batch.
 
-    def __init__(self, spool: Spool, dtype: np.dtype[Any], key: str = "start") -> None:
+    Of each key, only the first `most_equal` rows are given. `dropped` counts the others in the latest pass.
+    """
+
+    def __init__(self, spool: Spool, dtype: np.dtype[Any], key: str = "start", most_equal: int = NEVER) -> None:
         self.dtype = dtype
-        self._key = key
+        self.dropped = 0
+        self._key, self._most_equal = key, most_equal
         self._file = spool()
         self._waiting: list[Array] = []
         self._rows = self._written = 0
@@ -37,11 +41,22 @@ class Sorter:
     def batches(self) -> Iterator[Array]:
         self._write_run()
         samples = np.sort(np.concatenate([np.zeros(0, np.int64), *(samples for _, _, samples in self._runs)]))
-        stride = BATCH_ROWS // SAMPLE_ROWS
+        stride, self.dropped = BATCH_ROWS // SAMPLE_ROWS, 0
         for low, high in pairwise([NO_TIME * 2, *np.unique(samples[stride::stride]).tolist(), NEVER * 2 - 1]):
-            parts = [rows for run in self._runs if len(rows := self._read(*run, low, high))]
-            if parts:
+            if parts := list(self._parts(low, high)):
                 yield self._sorted(parts)
+
+    def _parts(self, low: int, high: int) -> Iterator[Array]:
+        # A key with more rows than a batch is among the bounds, so only `low` can have too many.
+        room = self._most_equal
+        for run in self._runs:
+            rows = self._read(*run, low, high)
+            equal = int(rows[self._key].searchsorted(low, "right")) if len(rows) else 0
+            if equal > room:
+                rows, self.dropped = join((rows[:room], rows[equal:]), self.dtype).copy(), self.dropped + equal - room
+            room = max(0, room - equal)
+            if len(rows):
+                yield rows
 
     def _sorted(self, parts: list[Array]) -> Array:
         rows = join(parts, self.dtype)

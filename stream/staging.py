@@ -5,8 +5,20 @@ from typing import Any
 import numpy as np
 
 from .columns import COLLECTIVE, MARK, NEVER, NO_TIME, OP, SPAN, TASK, UNSET, columns
+from .problems import TooLarge
 from .sorter import Sorter
 from .spool import Spool
+
+MAX_DEVICES = 64  # a host has up to 16
+MAX_AT_ONE_TIME = 65_536  # rows with one time cannot be parted into batches
+
+
+def _by_time(spool: Spool, dtype: np.dtype[Any], key: str = "start") -> Sorter:
+    return Sorter(spool, dtype, key, MAX_AT_ONE_TIME)
+
+
+def _dropped(holder: object) -> int:
+    return sum(each.dropped for each in vars(holder).values() if isinstance(each, Sorter))
 
 
 def _linking(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -31,10 +43,10 @@ def unlinked(dtype: np.dtype[Any], count: int) -> np.ndarray[Any, Any]:
 
 class StagedDevice:
     def __init__(self, spool: Spool) -> None:
-        self.tasks = Sorter(spool, STAGED_TASK)
-        self.collectives = Sorter(spool, STAGED_COLLECTIVE)
-        self.marks = Sorter(spool, MARK)  # the device's own steps: `start`, `end` and `number`
-        self.descriptions = Sorter(spool, TASK)  # types and shapes from a table, for the tasks that start then
+        self.tasks = _by_time(spool, STAGED_TASK)
+        self.collectives = _by_time(spool, STAGED_COLLECTIVE)
+        self.marks = _by_time(spool, MARK)  # the device's own steps: `start`, `end` and `number`
+        self.descriptions = _by_time(spool, TASK)  # types and shapes from a table, for the tasks that start then
         self.arrows = Sorter(spool, ARROW, "link")
         self.bounds = NEVER, NO_TIME  # of the vendor's Overlap Analysis, where the capture states them
         self.dated = True  # false: its times do not count from the Unix epoch
@@ -43,15 +55,15 @@ class StagedDevice:
 
 class Staging:
     def __init__(self, spool: Spool) -> None:
-        self.ops = Sorter(spool, OP, "end")  # the order in which a framework writes them; step marks are among them
-        self.queue_ops = Sorter(spool, OP)
-        self.handoffs = Sorter(spool, ARROW)  # where each op that was handed over begins
+        self.ops = _by_time(spool, OP, "end")  # the order in which a framework writes them; step marks are among them
+        self.queue_ops = _by_time(spool, OP)
+        self.handoffs = _by_time(spool, ARROW)  # where each op that was handed over begins
         self.has_marks = False
-        self.spare_marks = Sorter(spool, OP)  # from a table of steps, for when the ops have none
+        self.spare_marks = _by_time(spool, OP)  # from a table of steps, for when the ops have none
         self.ops_are_dated = True
         self.is_damaged = False  # rows were lost, and nothing says whose
-        self.cpu_kernels = Sorter(spool, SPAN)
-        self.calls = Sorter(spool, STAGED_CALL)
+        self.cpu_kernels = _by_time(spool, SPAN)
+        self.calls = _by_time(spool, STAGED_CALL)
         self.arrows = Sorter(spool, ARROW, "link")
         self.devices: dict[int, StagedDevice] = {}
         self.whole_until = NEVER
@@ -61,11 +73,18 @@ class Staging:
         self.worker: str | None = None
         self._spool = spool
 
+    @property
+    def dropped(self) -> int:
+        """Rows beyond MAX_AT_ONE_TIME, once they have been published."""
+        return sum(map(_dropped, (self, *self.devices.values())))
+
     def cut_short(self, time: int | None) -> None:
         """Any row from this time on may be missing, or with None any row at all."""
         self.whole_until = min(self.whole_until, NO_TIME if time is None else time)
 
     def device(self, number: int) -> StagedDevice:
         if number not in self.devices:
+            if len(self.devices) == MAX_DEVICES:
+                raise TooLarge(f"it names more than {MAX_DEVICES} devices")
             self.devices[number] = StagedDevice(self._spool)
         return self.devices[number]

@@ -6,13 +6,22 @@ import sys
 from pathlib import Path
 
 from stepwatch.stream.engine import FORMATS
-from support.fuzzing import FAMILIES
+from support.commands import stepwatch
+from support.files import write_files
+from support.fuzzing import FAMILIES, seeds
 
 CASES = 40
 
 
 def test_every_format_is_in_one_family():
     assert sorted(format for formats in FAMILIES.values() for format in formats) == sorted(FORMATS)
+
+
+def test_a_database_whose_schema_is_not_text_is_named(tmp_path):
+    name = "ASCEND_PROFILER_OUTPUT/msprof_1.db"
+    whole = next(files[name] for files, _ in seeds()["msprof_db"] if name in files)
+    capture = write_files(tmp_path / "run/capture", {name: whole.replace(b"CREATE TABLE", b"CREATE \xffABLE")})
+    assert "msprof_1.db, offset 0: cannot be read" in stepwatch("analyze", capture, status=1).stderr
 
 
 def test_damaged_captures_end_in_final_files():

@@ -56,3 +56,4 @@ class CpuOpsReader:
             except (ValueError, OverflowError):
                 cause = f"{word[:60].decode(errors='replace')!r} is not an op's start,duration,thread"
                 self.inbox.problems.report(self.inbox.name, self._offset, self.inbox.format, Damage.BAD_TEXT, cause)
+                self.inbox.skip(len(word))

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ..problems import Damage, Problems
+from ..problems import Damage, Problems, TooLarge
+from .nesting import TOO_DEEP, is_too_deep
 
 MAX_DOCUMENT_BYTES = 16 << 20  # parallel_group_info of 100,000 ranks is about 1 MB
 
@@ -18,10 +19,12 @@ class Documents:
     def __init__(self, problems: Problems) -> None:
         self.contents: dict[str, bytes] = {}
         self._problems = problems
-        self._errors: dict[str, str] = {}
+        self._errors: dict[str, tuple[Damage, str]] = {}
+        self._sizes: dict[str, int] = {}  # with what was too much to keep
 
     def add(self, name: str, data: bytes) -> None:
         content = self.contents.get(name, b"")
+        self._sizes[name] = (self._sizes[name] if content else 0) + len(data)
         if len(content) <= MAX_DOCUMENT_BYTES:
             self.contents[name] = content + data
 
@@ -30,10 +33,12 @@ class Documents:
             return None
         try:
             if len(self.contents[name]) > MAX_DOCUMENT_BYTES:
-                raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
+                raise TooLarge(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
+            if is_too_deep(self.contents[name]):
+                raise TooLarge(f"it is {TOO_DEEP}")
             parsed = parser(self.contents[name].decode("utf-8-sig"))
-        except (ValueError, RecursionError) as error:
-            self._errors[name] = str(error)
+        except (ValueError, TooLarge) as error:
+            self._errors[name] = Damage.TOO_LARGE if isinstance(error, TooLarge) else Damage.BAD_TEXT, str(error)
             return None
         self._errors.pop(name, None)
         return parsed
@@ -43,5 +48,6 @@ class Documents:
         return self.parse(name, lambda text: msgspec.json.decode(text, type=schema, strict=False))
 
     def report_errors(self) -> None:
-        for name, error in self._errors.items():
-            self._problems.report(name, 0, "control", Damage.BAD_TEXT, f"cannot be parsed: {error}")
+        for name, (damage, error) in self._errors.items():
+            self._problems.report(name, 0, "control", damage, f"cannot be parsed: {error}")
+            self._problems.skip("control", self._sizes[name])

@@ -5,6 +5,7 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
+from io import SEEK_END
 from typing import IO, NamedTuple, TypeAlias
 
 from ..problems import Damage
@@ -45,6 +46,9 @@ class Target(NamedTuple):
     def report(self, file: str, offset: int, cause: str, damage: Damage = Damage.BAD_TEXT, count: int = 1) -> None:
         self.store.problems.report(file, offset, self.format, damage, cause, count)
 
+    def skip(self, count: int) -> None:
+        self.store.problems.skip(self.format, count)
+
     def add_records(self, records: int) -> None:
         self.store.records[self.format] += records
 
@@ -52,6 +56,10 @@ class Target(NamedTuple):
 class File(NamedTuple):
     name: str  # its path within the capture
     open: Callable[[], IO[bytes]]  # seekable, and unzipped
+
+    def size(self) -> int:
+        with self.open() as content:
+            return content.seek(0, SEEK_END)
 
 
 class Database(NamedTuple):

@@ -27,7 +27,7 @@ class GcReader:
         sound = (
             clock.plausible(records["start"]) & clock.plausible(records["end"]) & (records["end"] >= records["start"])
         )
-        inbox.report_bad_times(inbox.name, offsets[~sound])
+        self._records.report_bad_times(offsets[~sound])
         records = pick(records, sound)
         pauses = np.zeros(len(records), OP)
         pauses["start"], pauses["end"] = clock.to_ns(records["start"]), clock.to_ns(records["end"])

@@ -35,7 +35,7 @@ class OpMarkReader:
         clock = self._clock = self._clock or nearest(clocks, records["time"])
         self._store.records[self.inbox.format] += len(records)
         sound = clock.plausible(records["time"])
-        self.inbox.report_bad_times(self.inbox.name, offsets[~sound])
+        self._records.report_bad_times(offsets[~sound])
         edges = convert(records, _EDGE)
         edges["time"] = clock.to_ns(records["time"] * sound)
         edges["name"] = np.where(edges["category"] & DEQUEUE_BIT, names[:, 1], names[:, 0])

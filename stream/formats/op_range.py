@@ -79,7 +79,7 @@ class OpRangeReader:
         np.copyto(ops["number"], step_numbers, where=step_numbers >= 0)
         begun = records["start"] != 0  # a range that was already open when recording began
         sound = clock.plausible(records["start"]) & clock.plausible(records["end"])
-        self.inbox.report_bad_times(self.inbox.name, offsets[begun & ~sound])
+        self._records.report_bad_times(offsets[begun & ~sound])
         ops["start"] = clock.to_ns(records["start"] * sound)
         # A hand-off's end is read before its start.
         ops["end"] = np.maximum(clock.to_ns(records["end"] * sound), ops["start"])

@@ -17,6 +17,8 @@ class PackedReader:
     def read(self, piece: Piece | None) -> tuple[Array, Array]:
         """The whole records so far, and their offsets. No piece means that the stream has ended."""
         rest, size = self._rest, self._dtype.itemsize
+        if piece is None or piece.after_gap:
+            self._inbox.skip(len(rest.data))
         if piece is None:
             if rest.data:
                 cause = f"the file ends {len(rest.data)} bytes into a record"
@@ -27,3 +29,7 @@ class PackedReader:
         records = np.frombuffer(data, self._dtype, len(data) // size)
         self._rest = Piece(piece.file, first + records.nbytes, data[records.nbytes :])
         return records, first + size * np.arange(len(records))
+
+    def report_bad_times(self, offsets: Array) -> None:
+        """Of records that `read` just gave."""
+        self._inbox.report_bad_times(self._rest.file, offsets, len(offsets) * self._dtype.itemsize)

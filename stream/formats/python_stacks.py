@@ -47,12 +47,14 @@ class PythonStacks:
         self._module_names: dict[str, int] = {}
 
     def open(self, inbox: Inbox) -> _File:
-        kind, ticks = inbox.name.rpartition("python_")[2], Ticks(inbox)
+        kind = inbox.name.rpartition("python_")[2]
         if kind == "tracer_func":
             self._keyed, packed = inbox, PackedReader(inbox, _KEYED_CALL)
+            ticks = Ticks(packed.report_bad_times)
             return _File(inbox, lambda piece, clocks: self._add_calls(inbox, *packed.read(piece), ticks, clocks))
         layouts = {"tracer_hash": _NAMES, "func_call": _NAMED_CALLS, "module_call": _MODULE_CALLS}[kind]
         reader = TlvReader(inbox, layouts, self._interpret, width=1)
+        ticks = Ticks(reader.report_bad_times)
 
         def read(piece: Piece | None, clocks: Sequence[Clock]) -> None:
             if (found := reader.read(piece)) is None:

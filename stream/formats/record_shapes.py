@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from io import SEEK_END
 
 import numpy as np
 
@@ -34,9 +35,11 @@ def read_record_shapes(target: Target, files: list[File]) -> Iterator[None]:
             offset, size = file.tell() - len(header), HEADER.unpack(header.ljust(HEADER.size, b"\0"))[1]
             if size > MAX_RECORD_BYTES or (not size and len(header) == HEADER.size):
                 target.report(name, offset, f"a record cannot be {size} bytes long", Damage.BAD_LENGTH)
+                target.skip(file.seek(0, SEEK_END) - offset)
                 break
             if len(body := file.read(size)) < size or len(header) < HEADER.size:
                 target.report(name, offset, "the file ends inside a record", Damage.TORN_TAIL)
+                target.skip(len(header) + len(body))
                 break
             rows.append(row(body))
             if len(rows) == BLOCK_ROWS:

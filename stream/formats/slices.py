@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     file: str
     offset: int
     text: str
+    size: int
 
 
 class Slices:
@@ -49,6 +50,9 @@ class Slices:
                     offset += len(data)
             expected = number + 1
 
+    def size(self) -> int:
+        return sum(file.size() for file in self.files.values())
+
     def is_binary(self) -> bool:
         with self.files[min(self.files)].open() as content:
             return content.read(2) == HOST_MAGIC.to_bytes(2, "little")
@@ -67,21 +71,24 @@ class Slices:
         """Batches of the texts between line ends or zero bytes."""
         carry, last = b"", Piece("", 0, b"")
         for last in self.pieces():
+            self._target.skip(len(carry) if last.after_gap else 0)
             data = (b"" if last.after_gap else carry) + last.data
             whole = max(map(data.rfind, (b"\0", b"\r", b"\n"))) + 1
             yield self._split(last.file, last.offset + len(last.data) - len(data), data[:whole])
             carry = data[whole:]
             if len(carry) > MAX_ENTRY_BYTES:
                 self._target.report(last.file, last.offset, "a line is longer than 1 MiB", Damage.TOO_LARGE)
+                self._target.skip(len(carry))
                 carry = b""
         yield self._split(last.file, last.offset + len(last.data) - len(carry), carry)
 
     def reject(self, entry: Entry, wanted: str) -> None:
         self._target.report(entry.file, entry.offset, f"{entry.text[:60]!r} is not {wanted}")
+        self._target.skip(entry.size)
 
     def _split(self, file: str, offset: int, data: bytes) -> list[Entry]:
         entries = [
-            Entry(file, max(0, offset + match.start()), text)
+            Entry(file, max(0, offset + match.start()), text, len(match[0]))
             for match in _ENTRY.finditer(data)
             if (text := match[0].decode("utf-8-sig", "replace").strip())
         ]

@@ -1,5 +1,6 @@
 """The vendor's SQLite files, whose tables and columns differ from release to release."""
 
+import sqlite3
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -11,12 +12,14 @@ from .form import Database, Target
 
 BATCH_ROWS = 16_384
 CACHED_TEXTS = 65_536
+MAX_VALUE_BYTES = 4 << 20
 
 
 class Tables:
     def __init__(self, target: Target, database: Database) -> None:
         self._target, self._connection = target, database.connection
         self.file = database.name
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
         # A view could be a query that never ends.
         plain = "SELECT name FROM sqlite_master WHERE type = 'table' AND sql NOT LIKE 'CREATE VIRTUAL%'"
         self.names = {str(name).upper() for (name,) in self._connection.execute(plain)}

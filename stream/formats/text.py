@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from functools import cache, cached_property
+from io import SEEK_END
 from itertools import islice
 
 import numpy as np
@@ -16,8 +17,10 @@ from ..problems import Damage
 from .form import File, Target
 
 MAX_LINE_BYTES = 64 << 20  # one line can hold every run of an op
+MAX_ROW_BYTES = 4 << 20
 MAX_TITLE_LINES = 20
 BATCH_ROWS = 2048  # more would not fit the processor's cache
+BATCH_BYTES = 4 << 20
 MISSING = frozenset({"", "N/A", "n/a", "NA", "None"})
 _BLOCK_BYTES = 1 << 20
 _SEPARATORS = ",;\t|"
@@ -28,31 +31,45 @@ _ROUNDED_TIME = re.compile(r"[0-9][.,][0-9]{0,14}[eE]\+?1[0-9]")
 
 
 class Lines:
-    """A file's lines with their ends. `offset` and `number` are those of the latest."""
+    """A file's lines with their ends. `offset`, `end` and `number` are those of the latest."""
 
-    def __init__(self, target: Target, file: File) -> None:
-        self.offset = self.number = 0
-        self._target, self._file = target, file
+    def __init__(self, target: Target, file: File, limit: int = MAX_LINE_BYTES) -> None:
+        self.offset = self.end = self.number = 0
+        self.row_start = NEVER  # set by a reader whose rows can span lines, so that the limit holds for the row
+        self._target, self._file, self._limit = target, file, limit
+        self._size = self._skipped = 0
 
     def __iter__(self) -> Iterator[str]:
         with self._file.open() as content:
-            carry, following = b"", 0
+            carry, self._size = b"", content.seek(0, SEEK_END)
+            content.seek(0)
             while True:
-                block = content.read(max(_BLOCK_BYTES, len(carry)))
-                if not following and b"\0" in block[:4]:
-                    return self.report("it is not UTF-8 text: save it as UTF-8")
+                block = content.read(min(max(_BLOCK_BYTES, len(carry)), self._limit + 1 - len(carry)))
+                if not self.end and b"\0" in block[:4]:
+                    return self.report("it is not UTF-8 text: save it as UTF-8", skipped=self._size)
                 lines = (carry + block).splitlines(keepends=True)
                 carry = lines.pop() if block else b""
                 for line in lines:
-                    self.offset, following, self.number = following, following + len(line), self.number + 1
+                    self.offset, self.end, self.number = self.end, self.end + len(line), self.number + 1
                     yield line.decode("utf-8" if self.offset else "utf-8-sig", "replace")
-                if len(carry) > MAX_LINE_BYTES:
-                    return self.report(f"the next line is longer than {MAX_LINE_BYTES >> 20} MiB", Damage.TOO_LARGE)
+                if self.end + len(carry) - min(self.row_start, self.end) > self._limit:
+                    cause = f"the next line is longer than {self._limit >> 20} MiB, and the rest was not read"
+                    return self.report(cause, Damage.TOO_LARGE, skipped=self._size - self.end)
                 if not block:
                     return
 
-    def report(self, cause: str, damage: Damage = Damage.BAD_TEXT) -> None:
+    def report(self, cause: str, damage: Damage = Damage.BAD_TEXT, skipped: int | None = None) -> None:
+        """By default, it is the latest line that is skipped."""
         self._target.report(self._file.name, self.offset, f"line {max(1, self.number)}: {cause}", damage)
+        self.skip(self.end - min(self.row_start, self.offset) if skipped is None else skipped)
+
+    def skip(self, count: int) -> None:
+        self._skipped += count
+        self._target.skip(count)
+
+    def skip_all(self) -> None:
+        """For a file that turns out to give nothing."""
+        self.skip(self._size - self._skipped)
 
 
 def plain(name: str) -> str:
@@ -63,7 +80,8 @@ def plain(name: str) -> str:
 class Rows:
     """A batch of a table. A column is asked for by any of its names; one that is not there is all missing."""
 
-    def __init__(self, table: "Csv", rows: list[list[str]], places: list[tuple[int, int]]) -> None:
+    def __init__(self, table: "Csv", rows: list[list[str]], places: list[tuple[int, int, int]]) -> None:
+        """`places` has each row's line, offset and size."""
         self.header = table.header
         self.sound = np.ones(len(rows), bool)  # false once a number in that row has been found to be none
         self._table, self._places = table, places
@@ -109,8 +127,7 @@ class Rows:
     def reject(self, rows: Array, cause: str) -> None:
         if len(new := np.flatnonzero(rows & self.sound)):
             self.sound[new] = False
-            line, offset = self._places[int(new[0])]
-            self._table.report(line, offset, cause, len(new))
+            self._table.reject([self._places[place] for place in new.tolist()], cause)
 
     def _numbers(self, names: Sequence[str]) -> list[str]:
         texts = self.texts(*names)
@@ -183,15 +200,17 @@ class Csv:
     def __init__(self, target: Target, file: File, *required: str | tuple[str, ...]) -> None:
         self.header: list[str] = []
         self.separator = ","
-        self._target, self._file, self._lines = target, file, Lines(target, file)
+        self._target, self._file, self._lines = target, file, Lines(target, file, MAX_ROW_BYTES)
         self._required = [(names,) if isinstance(names, str) else names for names in required]
         self._places: dict[str, int] = {}
 
     def place_of(self, names: Sequence[str]) -> int | None:
         return next((self._places[key] for key in map(plain, names) if key in self._places), None)
 
-    def report(self, line: int, offset: int, cause: str, count: int = 1, damage: Damage = Damage.BAD_TEXT) -> None:
-        self._target.report(self._file.name, offset, f"line {line}: {cause}", damage, count)
+    def reject(self, places: list[tuple[int, int, int]], cause: str) -> None:
+        line, offset, _ = places[0]
+        self._target.report(self._file.name, offset, f"line {line}: {cause}", count=len(places))
+        self._lines.skip(sum(size for _, _, size in places))
 
     def __iter__(self) -> Iterator[Rows]:
         lines = iter(self._lines)
@@ -199,7 +218,9 @@ class Csv:
             return
         rows, places, width = [], [], len(self.header)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        source, batch_end = self._lines, BATCH_BYTES
         while True:
+            source.row_start = start = source.end
             try:
                 if (row := next(reader, None)) is None:
                     break
@@ -212,11 +233,11 @@ class Csv:
                 self._lines.report(f"it has {len(row)} fields, where the header has {width}", Damage.BAD_LENGTH)
                 continue
             rows.append(row if len(row) == width else row[:width])
-            places.append((self._lines.number, self._lines.offset))
-            if len(rows) == BATCH_ROWS:
+            places.append((source.number, source.offset, source.end - start))
+            if len(rows) == BATCH_ROWS or start > batch_end:
                 self._target.add_records(len(rows))
                 yield Rows(self, rows, places)
-                rows, places = [], []
+                rows, places, batch_end = [], [], start + BATCH_BYTES
         if rows:
             self._target.add_records(len(rows))
             yield Rows(self, rows, places)
@@ -232,4 +253,5 @@ class Csv:
                     return True
         wanted = ", ".join(names[0] for names in self._required)
         self._target.report(self._file.name, 0, f"no header with these columns: {wanted}", Damage.UNKNOWN_LAYOUT)
+        self._lines.skip_all()
         return False

@@ -17,6 +17,7 @@ from ..inbox import Inbox, Piece
 from ..problems import Damage
 
 HEADER = struct.Struct("<HI")
+_HEADER_FIELDS = np.dtype([("type", "<u2"), ("size", "<u4")])
 MAX_RECORD_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_FIELD_TYPE = 255
 MAX_FIELDS = 64
@@ -96,7 +97,7 @@ def _candidates(data: bytes, layout: Layout) -> tuple[Array, Array]:
     else:
         starts = np.flatnonzero(raw[HEADER.size + layout.fixed_bytes :] == layout.first_field)
     starts = starts[raw[starts] == layout.record_type]
-    headers = _unaligned(data, np.dtype([("type", "<u2"), ("size", "<u4")]), starts)
+    headers = _unaligned(data, _HEADER_FIELDS, starts)
     size = headers["size"].astype(np.int64)
     sound = (headers["type"] == layout.record_type) & (size > layout.fixed_bytes - is_bare) & (size <= layout.max_bytes)
     return starts[sound], (starts + HEADER.size + size)[sound]
@@ -148,26 +149,36 @@ class TlvReader(Generic[L]):
         self._meanings: _Meanings | None = None
         self._carry = b""
         self._offset = 0  # of the carry, in the file
+        self._latest = Piece(inbox.name, 0, b"")
         self._searching = False
         self._abandoned = False
 
     def read(self, piece: Piece | None) -> tuple[Array, Array, Array] | None:
         """The whole records so far: their varying parts, meanings and offsets. No piece means the file has ended."""
         if self._abandoned:
+            self._inbox.skip(len(piece.data) if piece else 0)
             return None
         data = self._carry + (piece.data if piece else b"")
         self._carry, self.holes = data, []
         layout = self.layout = self.layout or self._detect(data, final=piece is None)
         if layout is None:
+            self._inbox.skip(len(data) if self._abandoned or piece is None else 0)
             return None
         if self._meanings is None or self._meanings.size > CACHE_BYTES:
             self._meanings = _Meanings(layout, lambda rest, fields: self._interpret(layout, rest, fields), self._width)
         starts, meanings, used = self._walk(data, layout, self._meanings)
-        offsets = starts + self._offset
+        offsets, self._latest = starts + self._offset, Piece(self._inbox.name, self._offset, data)
         self._carry, self._offset = data[used:], self._offset + used
         if piece is None and self._carry and not self._searching:
             self._report(0, Damage.TORN_TAIL, f"the file ends {len(self._carry)} bytes into a record")
+        self._inbox.skip(len(self._carry) if piece is None else 0)
         return _unaligned(data, layout.varying, starts + HEADER.size), self._meanings.rows()[meanings], offsets
+
+    def report_bad_times(self, offsets: Array) -> None:
+        """Of records that `read` just gave."""
+        if len(offsets):
+            sizes = _unaligned(self._latest.data, _HEADER_FIELDS, offsets - self._latest.offset)["size"]
+            self._inbox.report_bad_times(self._inbox.name, offsets, int(sizes.sum()) + HEADER.size * len(sizes))
 
     def _detect(self, data: bytes, final: bool) -> L | None:
         places = [(0, layout) for layout in self._layouts]
@@ -202,7 +213,7 @@ class TlvReader(Generic[L]):
         breaks = np.flatnonzero(meanings < 0)
 
         runs: list[tuple[Any, Any]] = [(starts[:0], meanings[:0])]
-        position = 0
+        position = lost_from = 0
         try:
             while True:
                 if self._searching:
@@ -214,14 +225,18 @@ class TlvReader(Generic[L]):
                     position = int(starts[stop])
                 if end := _record_end(data, position, layout, strict=self._searching):
                     runs.append(([position], [known[data[position + skip : end]]]))
+                    if self._searching:
+                        self._inbox.skip(position - lost_from)
                     position, self._searching = end, False
                     continue
                 if not self._searching:
                     self._report_broken(data, position, layout)
+                    lost_from = position
                 position, self._searching = position + 1, True
         except _Incomplete:
             if self._searching and position > (candidates[-1] if len(candidates) else -1):
                 position = max(position, len(data) - HEADER.size - layout.fixed_bytes)
+        self._inbox.skip(position - lost_from if self._searching else 0)
         return np.concatenate([run[0] for run in runs]), np.concatenate([run[1] for run in runs]), position
 
     def _report_broken(self, data: bytes, position: int, layout: Layout) -> None:
@@ -229,6 +244,9 @@ class TlvReader(Generic[L]):
         self.holes.append(self._offset + position)
         if kind != layout.record_type:
             self._report(position, Damage.BAD_MAGIC, f"record type {kind} where {layout.record_type} belongs")
+        elif size > layout.max_bytes:
+            cause = f"bad length: {size} bytes, where a record has at most {layout.max_bytes}"
+            self._report(position, Damage.BAD_LENGTH, cause)
         else:
             self._report(position, Damage.BAD_LENGTH, f"bad length: the record's fields do not fill its {size} bytes")
 

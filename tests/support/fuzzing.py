@@ -72,6 +72,16 @@ _ODD_JSON = [
     "[" * 900 + "]" * 900,
 ]
 _ODD_CELLS = [None, "", "x", b"\xff", 0.5, 1e300, -1e300, *(edge for edge in _EDGES if edge < 2**63)]
+_MSPROF_TABLES = {
+    "step_trace_1.csv": "Device_id,Iteration ID,Iteration End(us),Iteration Time(us),Model ID\n"
+    "0,1,1750000000000040.0,40.0,2\n0,2,1750000000000130.0,85.5,2\n",
+    "operator_memory_1.csv": "Device_id,Name,Size(KB),Allocation Time(us),Duration(us),Allocation Total Allocated(KB)\n"
+    "0,Add,2.5,1750000000000010.0,20.0,64.0\n0,Mul,1.0,1750000000000020.0,0,65.0\n",
+    "npu_mem_1.csv": "Device_id,event,memory(KB),timestamp(us)\n"
+    "0,APP,900,1750000000000010.0\n0,Device,4000,1750000000000020.0\n",
+    "npu_module_mem_1.csv": "Device_id,Component,Timestamp(us),Total Reserved(KB),Device\n"
+    "0,HCCL,1750000000000010.0,64.0,NPU:0\n0,GE,1750000000000020.0,8.0,NPU:0\n",
+}
 
 
 def formats_of(name):
@@ -90,6 +100,7 @@ def _simulated_seeds():
 
     for name, layout in LAYOUTS.items():
         yield job(framework=layout.framework, layout=name, details=True, mstx=True)
+    yield {name.replace("task_track.", "task_track_v2."): data for name, data in job(chip="950").items()}
     for chip in ("910b-narrow", "910a", "950"):
         yield job(chip=chip, slice_bytes=2048)
     for collectives in ("tasks", "aicpu", "mc2"):
@@ -101,7 +112,11 @@ def _simulated_seeds():
     base = job()
     prof = next(name for name in base if "/device_" in name).rpartition("/device_")[0]
     start = int(re.search(rb"cntvct: *([0-9]+)", base[f"{prof}/host/host_start.log"])[1])
-    yield job() | {
+    yield job(graph="captured") | {
+        f"{prof}/host/data/unaging.additional.capture_op_info.slice_0": b"".join(
+            struct.pack("<HHIIIQ6I2Q16xII168x", 0x5A5A, 10000, 0, 1, 232, start, 0, 0, 2, task, 0, 8, 1, 2, 0, 1)
+            for task in range(9)
+        ),
         f"{prof}/device_0/data/npu_mem.data.0.slice_0": b"".join(memory.driver_sample(n, n % 2, n) for n in range(9)),
         f"{prof}/device_0/data/npu_module_mem.data.0.slice_0": memory.module_sample(3, start, 9) * 9,
         f"{prof}/host/data/aging.additional.task_memory_info.slice_0": b"".join(
@@ -134,11 +149,12 @@ def _simulated_seeds():
     }
     exports = final_files(one_pass(job(framework="torch"))[0]) | final_files(one_pass(host | allocations)[0])
     exports |= {"trace_view.json": json.dumps(trace_events(3)).encode(), "op_summary_1.csv": KERNELS.encode()}
-    exports |= {"msprof_1.json": exports["trace_view.json"], "msprof_1.db": _small_database()}
+    exports |= {"msprof_1.json": exports["trace_view.json"], "msprof_1.db": small_database()}
+    exports |= {name: text.encode() for name, text in _MSPROF_TABLES.items()}
     yield from (_export_seed(name, data) for name, data in exports.items() if form_of(name))
 
 
-def _small_database():
+def small_database():
     with closing(sqlite3.connect(":memory:")) as database:
         database.executescript(
             """

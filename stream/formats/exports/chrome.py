@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ...problems import Damage
+from ..nesting import TOO_DEEP, is_too_deep
 
 MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_HEADER_BYTES = 16 << 20
@@ -26,6 +27,7 @@ _GAP_SEARCH_BYTES = 1 << 10
 _FAULTS = ValueError, RecursionError
 # It passes over the NaN and the stray control characters that some writers leave in arguments.
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+_RAW_EVENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
 E = TypeVar("E")
 
@@ -36,6 +38,8 @@ class EventSplitter(Generic[E]):
         self.around = b""  # the other keys of a trace that is an object
         self.problems: list[tuple[int, str, Damage]] = []
         self._decode: Any = msgspec.json.Decoder(list[event], strict=False).decode  # type: ignore[valid-type]
+        self.skipped_bytes = 0
+        self._batch, self._single_sizes = b"[]", list[int]()  # what the latest events were made from
         self._carry = b""
         self._offset = 0  # of the carry
         self._is_open = self._is_abandoned = self._is_searching = False
@@ -59,9 +63,22 @@ class EventSplitter(Generic[E]):
                     "inside an event" if self._carry.strip(b", \t\r\n") and self._is_open else "before its events do"
                 )
                 self._report(len(self._carry), f"the file ends {where}", Damage.TORN_TAIL)
+                self.skipped_bytes += len(self._carry)
+
+    def sizes(self) -> list[int]:
+        """The bytes of each event that `read` just gave."""
+        return [*map(len, _RAW_EVENTS.decode(self._batch)), *self._single_sizes]
+
+    def refuse(self, cause: str) -> None:
+        """Gives up the events that `read` just gave, and all after them."""
+        self.skipped_bytes += sum(self.sizes())
+        self._abandon(0, cause, Damage.TOO_LARGE)
 
     def _read(self, data: bytes, final: bool) -> list[E]:
-        if self.is_closed:
+        self._batch, self._single_sizes = b"[]", []
+        if self._is_abandoned:
+            self.skipped_bytes += len(data)
+        elif self.is_closed:
             self.around += data[: max(0, 2 * MAX_HEADER_BYTES - len(self.around))]
         if self.is_closed or self._is_abandoned:
             return []
@@ -70,8 +87,9 @@ class EventSplitter(Generic[E]):
         if len(self._carry) < self._awaited and not final and b"]" not in data[-64:]:
             return []
         if not (self._is_open or self._open()):
+            self._awaited = len(self._carry) * 5 // 4 * (len(self._carry) > PIECE_BYTES)
             return []
-        events = [] if self._is_searching else self._quickly()
+        events = [] if self._is_searching or len(self._carry) > MAX_EVENT_BYTES else self._quickly()
         if final or not events or b"]" in self._carry:
             events += self._one_by_one(final)
         self._awaited = min(len(self._carry) * 5 // 4, MAX_EVENT_BYTES) * (len(self._carry) > PIECE_BYTES)
@@ -81,7 +99,9 @@ class EventSplitter(Generic[E]):
         if start := _START.match(self._carry):
             self._is_open, self.around = True, start[0]
             self._drop(start.end())
-        elif not _MAY_START.match(self._carry) or len(self._carry) > MAX_HEADER_BYTES:
+        elif len(self._carry) > MAX_HEADER_BYTES:
+            self._abandon(0, f"it has no traceEvents in its first {MAX_HEADER_BYTES >> 20} MiB", Damage.TOO_LARGE)
+        elif not _MAY_START.match(self._carry):
             is_wide = b"\0" in self._carry[:4] and self._carry[:4].strip(b"\0")
             cause = (
                 "it is not UTF-8: save it as UTF-8"
@@ -97,13 +117,13 @@ class EventSplitter(Generic[E]):
             searched *= 8
         for gap in gaps[: -CUTS_TRIED - 1 : -1]:
             try:
-                events: list[E] = self._decode(
-                    b"".join((b"[", memoryview(data)[data.index(b"{") : gap.start() + 1], b"]"))
-                )
+                batch = b"".join((b"[", memoryview(data)[data.index(b"{") : gap.start() + 1], b"]"))
+                events: list[E] = self._decode(batch)
             except _FAULTS:
                 continue
-            if not data[: data.index(b"{")].strip(b", \t\r\n"):
+            if not data[: data.index(b"{")].strip(b", \t\r\n") and not is_too_deep(batch, outer_levels=1):
                 self._drop(gap.start() + 1)
+                self._batch = batch
                 return events
         return []
 
@@ -113,11 +133,13 @@ class EventSplitter(Generic[E]):
         events: list[E] = []
         while not self._is_abandoned:
             if self._is_searching:
-                if not (gap := _GAP.search(data, position)):
-                    position = max(position, len(data) - _GAP_SEARCH_BYTES)
+                gap = _GAP.search(data, position)
+                resumed = gap.start() + 1 if gap else max(position, len(data) - _GAP_SEARCH_BYTES * (not final))
+                self.skipped_bytes += resumed - position
+                position, self._is_searching = resumed, not gap
+                if not gap:
                     self.is_closed = final and data.rstrip().endswith((b"]", b"]}"))
                     break
-                position, self._is_searching = gap.start() + 1, False
             between = _BETWEEN.match(text, position)
             position = between.end() if between else position
             if position == len(data):
@@ -130,18 +152,25 @@ class EventSplitter(Generic[E]):
             except _FAULTS as error:
                 if _may_be_unfinished(error, text) and len(data) - position <= MAX_EVENT_BYTES:
                     break
-                self._skip(position, error, too_large=_may_be_unfinished(error, text))
+                self._skip(position, 1, error, too_large=_may_be_unfinished(error, text))
+                position, self._is_searching = position + 1, True
+                continue
+            if end - position > MAX_EVENT_BYTES:
+                self._skip(position, 1, ValueError(), too_large=True)
                 position, self._is_searching = position + 1, True
                 continue
             try:
                 events += self._event(data[position:end])
+                self._single_sizes.append(end - position)
             except _FAULTS as error:
-                self._skip(position, error)
+                self._skip(position, end - position, error)
             position = end
         self._drop(position)
         return events
 
     def _event(self, data: bytes) -> list[E]:
+        if is_too_deep(data):
+            raise RecursionError
         try:
             events: list[E] = self._decode(b"[%b]" % data)
         except _FAULTS:
@@ -154,14 +183,16 @@ class EventSplitter(Generic[E]):
             events = self._decode(json.dumps([known], ensure_ascii=False).encode(errors="replace"))
         return events
 
-    def _skip(self, position: int, error: Exception, too_large: bool = False) -> None:
+    def _skip(self, position: int, size: int, error: Exception, too_large: bool = False) -> None:
         if len(self.problems) >= MAX_DAMAGED_PLACES:
             cause = f"more than {MAX_DAMAGED_PLACES} events are damaged, and the rest was not read"
             self._abandon(position, cause, Damage.UNKNOWN_LAYOUT)
-        elif too_large:
+            return
+        self.skipped_bytes += size
+        if too_large:
             self._report(position, f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB", Damage.TOO_LARGE)
         elif isinstance(error, RecursionError):
-            self._report(position, "an event is nested too deeply", Damage.TOO_LARGE)
+            self._report(position, f"an event is {TOO_DEEP}", Damage.TOO_LARGE)
         else:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error).replace("$[0]", "")
             self._report(position, f"this is not a trace event: {cause}", Damage.BAD_TEXT)
@@ -169,6 +200,7 @@ class EventSplitter(Generic[E]):
     def _abandon(self, position: int, cause: str, damage: Damage) -> None:
         self._report(position, cause, damage)
         self._is_abandoned = True
+        self.skipped_bytes += len(self._carry) - position
 
     def _report(self, position: int, cause: str, damage: Damage) -> None:
         self.problems.append((self._offset + position, cause, damage))

@@ -161,6 +161,7 @@ def _transfers(target: Target, tables: Tables) -> Iterator[None]:
             transfers[column] = [spelt.get(number, 0) for number in rows[column].tolist()]
         for device, members in _by_device(rows):
             if device not in sorters:
+                target.staging.device(device)  # it counts towards the limit
                 sorters[device] = Sorter(store.spool, TRANSFER)
             sorters[device].add(transfers.take(members))
         yield

@@ -1,6 +1,7 @@
 """A trace's events as columns. What a process is may be said only after its events, so that is settled later."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from itertools import compress
@@ -12,11 +13,13 @@ import numpy as np
 from msgspec import Raw, field
 
 from ...columns import NEVER, NO_TIME, UNSET, Array, columns, join
+from ...problems import TooLarge
 from ...strings import Strings
 from ..op_range import FLOPS, MODULES, SCALARS, SHAPES, STACK, TYPES
 from ..text import fixed_point, scaled
 
-MAX_LANES = 1 << 20
+MAX_LANES = 1 << 18
+MAX_FILE_LANES = 1 << 14
 CACHED_MEANINGS = 50_000
 CACHED_DETAILS_BYTES = 16 << 20
 _NOTHING = Raw(b"null")
@@ -175,6 +178,7 @@ class Columns:
         self.has_linked_calls = False
         self._strings = strings
         self._lane_numbers: dict[Lane, int] = {}
+        self._lanes_by_file: Counter[str] = Counter()
         self._file = ""
         self._meanings: dict[tuple[Any, ...], int] = {}  # places in `_table`, from 1
         self._table = np.zeros((1, 5), np.uint32)
@@ -192,7 +196,7 @@ class Columns:
         rows, transfers = self._slices(slices)
         if len(slices) == len(events):
             return rows, transfers
-        wanted = {HANDOFF_ARROWS, *(() if self.has_linked_calls else LAUNCH_ARROWS)}
+        wanted = self._wanted_arrows()
         others = [event for event in events if event.ph == "M" or event.cat in wanted]
         for event in others:
             if event.ph == "M" and len(self.labels) < MAX_LANES and not event.name.endswith("sort_index"):
@@ -200,6 +204,16 @@ class Columns:
                 self.labels[file, event.name, event.pid, thread] = str(event.args.name or event.args.labels)[:200]
         arrows = [event for event in others if event.ph in ("s", "f")]
         return join((rows, self._arrows(arrows)), EVENT) if arrows else rows, transfers
+
+    def places_of_rows(self, events: list[Event]) -> list[int]:
+        """For each row that `of` just gave, the place of its event."""
+        wanted = self._wanted_arrows()
+        slices = (place for place, event in enumerate(events) if event.ph == "X")
+        arrows = (place for place, event in enumerate(events) if event.ph in ("s", "f") and event.cat in wanted)
+        return [*slices, *arrows]
+
+    def _wanted_arrows(self) -> set[str]:
+        return {HANDOFF_ARROWS, *(() if self.has_linked_calls else LAUNCH_ARROWS)}
 
     def _slices(self, events: list[Event]) -> tuple[Array, Array]:
         rows = np.zeros(len(events), EVENT)
@@ -316,7 +330,10 @@ class Columns:
         lane = Lane(self._file, pid, tid, cat, sort)
         if lane not in self._lane_numbers:
             if len(self.lanes) == MAX_LANES:
-                raise OverflowError(f"it has more than {MAX_LANES} threads")
+                raise TooLarge(f"the capture's traces have more than {MAX_LANES} threads")
+            if self._lanes_by_file[self._file] == MAX_FILE_LANES:
+                raise TooLarge(f"it has more than {MAX_FILE_LANES} threads")
+            self._lanes_by_file[self._file] += 1
             self._lane_numbers[lane] = len(self.lanes)
             self.lanes.append(lane)
         return self._lane_numbers[lane]

@@ -8,7 +8,7 @@ import numpy as np
 from ...clock import EARLIEST_NS
 from ...columns import NEVER, NO_TIME, Array, join, pick
 from ...joins import groups, map_distinct
-from ...problems import Damage
+from ...problems import Damage, TooLarge
 from ...store import Store
 from ...table import Table
 from ..form import Part, Reader, Target
@@ -30,7 +30,13 @@ class _File:
     def __init__(self) -> None:
         self.events = EventSplitter(Event)
         self.first, self.count, self.timeless = NEVER, 0, 0
-        self.refusal: str | None = None
+        self.timeless_bytes = 0
+        self.is_refused = False
+
+
+def _is_timed(rows: Array) -> Array:
+    timed: Array = (rows["start"] >= 0) & (rows["end"] != NO_TIME) & (rows["end"] < NEVER // 2)
+    return timed
 
 
 class TimelineReader(Reader):
@@ -46,12 +52,16 @@ class TimelineReader(Reader):
     def add(self, name: str, data: bytes | None) -> None:
         file = self._files.setdefault(name, _File())
         found = []
-        for events in () if file.refusal else file.events.read(data):
+        for events in file.events.read(data):
             try:
                 found.append(self._columns.of(name, events))
-            except OverflowError as error:
-                file.refusal = str(error)
-                break
+            except TooLarge as error:
+                file.is_refused = True
+                file.events.refuse(f"{error}, and the rest was not read")
+                continue
+            if not (timed := _is_timed(found[-1][0])).all():
+                sizes = np.array(file.events.sizes())[self._columns.places_of_rows(events)]
+                file.timeless_bytes += int(sizes[~timed].sum())
             file.count += len(events)
             events.clear()  # so that the next ones are made in memory that is still in the cache
         self._keep(file, join((rows for rows, _ in found), EVENT), join((more for _, more in found), DETAILED_TRANSFER))
@@ -86,7 +96,7 @@ class TimelineReader(Reader):
             own = map_distinct(lambda lane: lanes[lane].sort == Sort.TRANSFER, bool, rows["lane"])
             rows["number"][own] = len(self._transfers) + np.arange(len(transfers))
             self._transfers.append(transfers)
-        timed = (rows["start"] >= 0) & (rows["end"] != NO_TIME) & (rows["end"] < NEVER // 2)
+        timed = _is_timed(rows)
         rows = pick(rows, timed)
         file.timeless += len(timed) - len(rows)
         file.first = int(rows["start"].min(initial=file.first))
@@ -98,8 +108,7 @@ class TimelineReader(Reader):
         target.add_records(file.count)
         for offset, cause, damage in events.problems:
             target.report(name, offset, cause, damage)
-        if file.refusal:
-            target.report(name, 0, file.refusal, Damage.TOO_LARGE)
+        target.skip(events.skipped_bytes + file.timeless_bytes)
         if file.timeless:
             target.report(name, 0, "an event's ts or dur is not a time", Damage.BAD_TIME, file.timeless)
         if rank := _RANK.search(events.around):
@@ -109,9 +118,9 @@ class TimelineReader(Reader):
         base = _BASE.search(events.around)
         shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
         shift = shift or dating.shift(target, name, file.first)
-        if file.count and (file.refusal or not events.is_closed) and Part.DEVICE in target.parts:
+        if file.count and (file.is_refused or not events.is_closed) and Part.DEVICE in target.parts:
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
         staging.is_damaged |= bool(
-            file.count and (file.timeless or events.problems or file.refusal) and target.parts & ~Part.ITERATIONS
+            file.count and (file.timeless or events.problems) and target.parts & ~Part.ITERATIONS
         )
         return shift

@@ -37,6 +37,7 @@ class Planes:
         rows["plane"], rows["master"], rows["collective"] = plane, plane == 0, NO_TIME
         rows["group"] = self._planes.setdefault(lane, len(self._planes))  # until the groups have their names
         if device not in self._rows:
+            self._lanes.device(device)  # it counts towards the limit
             self._rows[device] = Sorter(self._lanes.target.store.spool, TRANSFER)
         self._rows[device].add(rows)
 

@@ -107,7 +107,7 @@ class _Reader:
                     start, duration = word.split(",")
                     runs.append((*_run(start, duration), 0, 0))
                 except (ValueError, OverflowError):
-                    lines.report(f"{word[:60]!r} is not an op's start,duration")
+                    lines.report(f"{word[:60]!r} is not an op's start,duration", skipped=len(word.encode()))
             ops = np.array(runs, GPU_OP)
             ops["name"], inputs = self._strings.intern(name), self._inputs.get(short_name(name), ())
             # A line for each run, or in older releases one for all.

@@ -17,8 +17,8 @@ def read_gpu_clock(target: Target, files: list[File]) -> Iterator[None]:
     store, lines = target.store, Lines(target, files[0])
     times = {match[1]: int(match[2]) for match in map(_LINE.fullmatch, lines) if match}
     if len(times) < 2 or max(times.values()) >= MAX_TIME:
-        lines.report("it lacks host_monotonic_raw_time or gpu_start_time")
-        return
+        lines.report("it lacks host_monotonic_raw_time or gpu_start_time", skipped=0)
+        return lines.skip_all()
     host, gpu, first = times["host_monotonic_raw_time"], times["gpu_start_time"], store.cpu_kernels.extent()[0]
     if len(store.cpu_kernels) and abs(first - host) < abs(first - gpu):
         monotonic, store.cpu_kernels = store.cpu_kernels, Table(store.spool, SPAN)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...columns import TASK, Array, column_at, pick
-from ...problems import Damage
+from ...problems import Damage, Problems
 from ...table import Table
 from ..form import File, Target
 from ..msprof import reader as msprof
@@ -26,15 +26,18 @@ def read_hwts(target: Target, files: list[File]) -> Iterator[None]:
             if is_live:
                 # MindSpore 1.6 to 2.0: the live reader has had this log, but CANN recorded no launches to name it by.
                 target.store.device(stream.device).tasks = Table(target.store.spool, TASK, "launch")
-            yield from _read(target, stream, ids)
+            yield from _read(target, stream, ids, is_live)
         elif not is_live:
             cause = "no Framework task_desc_info slice names its tasks, so kernels cannot be told from waits"
             target.report(first, 0, cause, Damage.MISSING_FILE)
+            target.skip(stream.size())
 
 
-def _read(target: Target, stream: Slices, ids: TaskIds) -> Iterator[None]:
-    device = Device(target, stream.device)
-    log = TaskLog(stream.inbox("hwts"), counter_clock(target, stream.device), is_v6=False)
+def _read(target: Target, stream: Slices, ids: TaskIds, is_live: bool) -> Iterator[None]:
+    device, inbox = Device(target, stream.device), stream.inbox("hwts")
+    if is_live:
+        inbox.problems = Problems()  # the live reader has counted them
+    log = TaskLog(inbox, counter_clock(target, stream.device), is_v6=False)
     for piece in stream.pieces():
         runs, count = log.read(piece, wide=False)
         target.add_records(count)

@@ -8,6 +8,7 @@ import msgspec
 
 from ...problems import Damage
 from ..form import File, Target
+from ..nesting import TOO_DEEP, is_too_deep
 from ..text import BATCH_ROWS, Lines
 from .devices import note_rank
 from .findings import kept
@@ -87,11 +88,17 @@ def _samples(target: Target, file: File | None) -> _Samples | None:
         data = content.read(MAX_JSON_BYTES + 1)
     if len(data) > MAX_JSON_BYTES:
         target.report(file.name, 0, f"it is larger than {MAX_JSON_BYTES >> 20} MiB", Damage.TOO_LARGE)
+        target.skip(file.size())
+        return None
+    if is_too_deep(data):
+        target.report(file.name, 0, f"it is {TOO_DEEP}", Damage.TOO_LARGE)
+        target.skip(len(data))
         return None
     try:
         samples = msgspec.json.decode(data.decode("utf-8-sig"), type=_Samples, strict=False)
     except (ValueError, RecursionError) as error:
         target.report(file.name, 0, f"cannot be parsed: {error}")
+        target.skip(len(data))
         return None
     target.add_records(len(samples.op_info))
     return samples

@@ -57,7 +57,7 @@ def _steps(target: Target, lines: Lines) -> Iterator[TracedStep]:
             if step.is_plausible:
                 yield step
             else:
-                lines.report(f"the times of step {step.number} are out of order", Damage.BAD_TIME)
+                lines.report(f"the times of step {step.number} are out of order", Damage.BAD_TIME, skipped=0)
 
 
 def _collective(place: int, name: str, start: int, end: int) -> Collective:
@@ -87,12 +87,12 @@ def _line_per_op(lines: Lines, rows: Iterator[list[str]]) -> Iterator[TracedStep
         except ValueError:
             lines.report("it is not an op's name and its start,end pairs")
             if len(runs) < _MARKERS:
-                return
+                return lines.skip_all()
     if len(runs) < _MARKERS:
         lines.report("a marker op has no line: name them in PROFILING_FP_START and PROFILING_BP_END")
-        return
+        return lines.skip_all()
     if len(set(map(len, runs))) > 1:
-        lines.report("the ops have different numbers of runs, so only the steps that all have are read")
+        lines.report("the ops have different numbers of runs, so only the steps that all have are read", skipped=0)
     start = None
     for number, (forward, backward, last, *others) in enumerate(zip(*runs, strict=False), 1):
         collectives = [_collective(place, names[_MARKERS + place], *run) for place, run in enumerate(others)]

@@ -33,12 +33,14 @@ def _records(target: Target, stream: Slices) -> Iterator[tuple[str, int, int, in
     carry, file, end, size, clock = b"", "", 0, _RECORD.itemsize, counter_clock(target, stream.device)
     for piece in stream.pieces():
         if piece.after_gap:
+            target.skip(len(carry))
             carry = b""
             yield piece.file, 0, 0, 0, 0
         data, file, end = carry + piece.data, piece.file, piece.offset + len(piece.data)
         records = np.frombuffer(data, _RECORD, len(data) // size)
         target.add_records(len(records))
         times = clock.to_ns(records["time"] * (sound := clock.plausible(records["time"]))) * sound
+        target.skip(size * int((~sound).sum()))
         offsets = (end - len(data) + size * np.arange(len(records))).clip(min=0)
         columns = (column.tolist() for column in (offsets, records["tag"], records["stream"], times))
         yield from zip(repeat(file), *columns)
@@ -46,6 +48,7 @@ def _records(target: Target, stream: Slices) -> Iterator[tuple[str, int, int, in
     if carry:
         cause = f"the stream ends {len(carry)} bytes into a record"
         target.report(file, max(0, end - len(carry)), cause, Damage.TORN_TAIL)
+        target.skip(len(carry))
 
 
 def _steps(target: Target, stream: Slices, ops: dict[int, str]) -> Iterator[TracedStep]:

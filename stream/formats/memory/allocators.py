@@ -49,8 +49,8 @@ class _AllocatorReader:
 
     def __init__(self, inbox: Inbox, store: Store) -> None:
         self.inbox = inbox
-        self._store, self._ticks = store, Ticks(inbox)
         self._records = TlvReader(inbox, self.layouts, self._interpret, width=1)
+        self._store, self._ticks = store, Ticks(self._records.report_bad_times)
 
     def _read(self, piece: Piece | None, clocks: Sequence[Clock]) -> tuple[Array, Array] | None:
         """The sound records, and as much of their events as both frameworks spell alike."""

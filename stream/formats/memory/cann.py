@@ -35,6 +35,7 @@ def read_samples(target: Target, files: list[File]) -> Iterator[None]:
             if len(strange := offsets[~is_known]):
                 cause = "the sample is neither the process's nor the device's"
                 target.report(piece.file, max(0, int(strange[0])), cause, Damage.BAD_MAGIC, len(strange))
+                target.skip(len(strange) * _SAMPLE.itemsize)
             if not len(records := pick(records, is_known)):
                 continue
             # 32 bits of microseconds wrap after 72 minutes.
@@ -58,11 +59,11 @@ def read_modules(target: Target, files: list[File]) -> Iterator[None]:
         # These count on the host's clock, though from the anchor in the device's folder.
         mhz = control.info and control.info.host_mhz
         clock = (control.counter_clock(mhz) if mhz else control.monotonic_clock()) or Clock()
-        reader = PackedReader(inbox := stream.inbox(), _MODULE)
+        reader = PackedReader(stream.inbox(), _MODULE)
         for piece in stream.pieces():
             records, offsets = reader.read(piece)
             sound = clock.plausible(records["time"])
-            inbox.report_bad_times(piece.file, offsets[~sound])
+            reader.report_bad_times(offsets[~sound])
             records = pick(records, sound)
             rows = blank(MODULE, len(records))
             rows["start"], rows["reserved"] = clock.to_ns(records["time"]), records["reserved"]
@@ -123,3 +124,4 @@ def _streams(target: Target, files: list[File]) -> list[Slices]:
 def _report_no_clock(target: Target, stream: Slices) -> None:
     cause = "its folder's control files give no clock, so its records have no times and were not read"
     target.report(stream.files[min(stream.files)].name, 0, cause, Damage.MISSING_FILE)
+    target.skip(stream.size())

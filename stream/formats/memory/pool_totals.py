@@ -53,3 +53,4 @@ class PoolTotalsReader:
         if line.strip() and b"Timestamp(ns)" not in line[:20]:
             cause = f"{line.strip()[:60].decode(errors='replace')!r} {cause}"
             self.inbox.problems.report(self.inbox.name, self._offset, self.inbox.format, damage, cause)
+            self.inbox.skip(self._dropped + len(line))

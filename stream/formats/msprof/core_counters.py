@@ -36,6 +36,7 @@ def _read_device(target: Target, device: DeviceFiles) -> Iterator[None]:
         columns = CounterColumns(control)
     except ValueError as error:
         target.report(control.path("sample.json"), 0, f"{error}, so no counters were read", Damage.UNKNOWN_LAYOUT)
+        target.skip(sum(file.size() for file in files))
         return
     readings = Table(store.spool, READING)
     if "ffts_profile" not in streams:

@@ -102,8 +102,10 @@ def frequency_changes(target: Target, files: list[File], clock: Clock) -> tuple[
     if len(data) == MAX_FREQUENCY_BYTES:
         cause = f"only the first {MAX_FREQUENCY_BYTES >> 20} MiB of frequency changes were read"
         target.report(files[-1].name, 0, cause, Damage.TOO_LARGE)
+        target.skip(sum(file.size() for file in files) - len(data))
     elif rest:
         target.report(files[-1].name, 0, f"the stream ends {rest} bytes into a record", Damage.TORN_TAIL)
+    target.skip(rest)
     records = np.frombuffer(data, _CHANGES, count)
     changes = records["changes"][np.arange(records["changes"].shape[1]) < records["count"][:, None]]
     # One zero means that the driver cannot tell.

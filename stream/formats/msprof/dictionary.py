@@ -60,22 +60,27 @@ class LineReader:
         self._carry = b""
         self._last = Piece("", 0, b"")
         self._any_good = False
+        self._dropped = 0  # bytes of the carry's line, if it is too long
 
     def read(self, piece: Piece | None) -> int:
         self._last = piece or self._last._replace(offset=self._last.offset + len(self._last.data), data=b"\n")
-        offset = self._last.offset - len(self._carry)
+        offset = self._last.offset - len(self._carry) - self._dropped
         *lines, self._carry = (self._carry + self._last.data).split(b"\n")
-        if len(self._carry) > MAX_LINE_BYTES:
-            self._report(offset, Damage.TOO_LARGE, f"a line is longer than {MAX_LINE_BYTES >> 20} MiB")
-            self._carry = b""
         count = 0
         for line in lines:
             text = line.decode("utf-8-sig", "replace").removesuffix("\r")
-            if self._add(text):
+            length, self._dropped = self._dropped + len(line), 0
+            if length > MAX_LINE_BYTES:
+                self._report(offset, Damage.TOO_LARGE, f"a line is longer than {MAX_LINE_BYTES >> 20} MiB")
+                self.inbox.skip(length + (piece is not None))
+            elif self._add(text):
                 count, self._any_good = count + 1, True
             elif text.strip() and not (self._texts_span_lines and self._any_good):
                 self._report(offset, Damage.BAD_TEXT, "the line is not a number, a colon and a name")
-            offset += len(line) + 1
+                self.inbox.skip(length + (piece is not None))
+            offset += length + 1
+        if len(self._carry) > MAX_LINE_BYTES:
+            self._carry, self._dropped = b"", self._dropped + len(self._carry)
         return count
 
     def _report(self, offset: int, damage: Damage, cause: str) -> None:

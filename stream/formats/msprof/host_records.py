@@ -8,6 +8,7 @@ import numpy as np
 from ...clock import Clock
 from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
 from ...joins import groups, map_distinct
+from ...problems import Damage
 from ...store import Store
 from ...table import Spans, Table
 from .dictionary import Dictionary
@@ -94,6 +95,9 @@ HOST_KINDS = (
     *(f"additional.{kind}" for kind in ("mc2_comm_info", "msproftx")),
 )
 
+DEVICE_IDS = 128  # as many as a task's key can tell apart
+_FIRST_DPU = 1 << 12
+
 
 def task_key(device: Array, stream: Array, task: Array) -> Array:
     key: Array = (device.astype(np.int64) & 0x7F) << 56 | (stream.astype(np.int64) & 0xFFFFFF) << 32 | task
@@ -158,7 +162,12 @@ class HostRecords:
 
     def add(self, kind: Kind, reader: RecordReader, records: Array, unaging: bool) -> None:
         if kind.timed:
-            records = reader.timely(records, self.clock, exempt=records["time"] == 0)
+            exempt = records["time"] == 0
+            if kind.dtype is _TRACK or kind.dtype is _TRACK_V2:
+                beyond = (records["device"] >= DEVICE_IDS) & (records["device"] < _FIRST_DPU)
+                reader.reject(beyond, Damage.TOO_LARGE, f"the task's device id is above {DEVICE_IDS - 1}")
+                exempt |= beyond
+            records = reader.timely(records, self.clock, exempt)
         if len(records):
             kind.add(records, unaging)
 
@@ -213,7 +222,7 @@ class HostRecords:
         self._store.call_count = len(self.calls) + len(self.frames)
 
     def _add_tracks(self, records: Array, unaging: bool) -> None:
-        records = pick(records, records["device"] >> 12 == 0)  # the others ran on a DPU
+        records = pick(records, records["device"] < _FIRST_DPU)
         rows = _at_moment(records, TRACK)
         rows["type"] = records["task_type"]
         if not self.is_v6:

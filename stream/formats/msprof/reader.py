@@ -245,6 +245,8 @@ class ProfReader:
             file, cause = control.missing()
             cause += ", so the records in its folder have no times and were not read"
             self._store.problems.report(file, 0, "control", Damage.MISSING_FILE, cause)
+        for _, inbox in self._unopened:
+            inbox.skip(inbox.received)
         assert self._annotations
         self._annotations.finish()
         for number, device in self._devices.items():

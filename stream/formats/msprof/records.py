@@ -41,6 +41,7 @@ class RecordReader:
             if self._carry and not self._searching and piece is None:
                 offset = max(0, self._last.offset + len(self._last.data) - len(self._carry))
                 self._report(offset, Damage.TORN_TAIL, f"the stream ends {len(self._carry)} bytes into a record")
+            self.inbox.skip(len(self._carry))
             self._carry, self._searching, self._skipped = b"", True, 0
             if piece is None:
                 return np.zeros(0, self._dtype)
@@ -63,14 +64,22 @@ class RecordReader:
                 self._report(max(0, base + position), Damage.BAD_MAGIC, cause)
                 self._searching, self._skipped = True, 0
         self._carry = data[position:]
+        self.inbox.skip(position - size * sum(map(len, runs)))
         return runs[0] if len(runs) == 1 else join(runs, self._dtype)
 
     def timely(self, records: Array, clock: Clock, exempt: Array | bool = False) -> Array:
         """What `read` just gave, less the exempt records and those whose time cannot be right."""
         sound = clock.plausible(records["time"])
         if not sound.all():
-            self.inbox.report_bad_times(self._last.file, np.concatenate(self._places)[~(sound | exempt)])
+            offsets = np.concatenate(self._places)[~(sound | exempt)]
+            self.inbox.report_bad_times(self._last.file, offsets, len(offsets) * self._dtype.itemsize)
         return pick(records, sound & ~np.asarray(exempt))
+
+    def reject(self, wrong: Array, damage: Damage, cause: str) -> None:
+        """Reports these of the records that `read` just gave."""
+        if count := int(wrong.sum()):
+            self._report(max(0, int(np.concatenate(self._places)[wrong.argmax()])), damage, cause, count)
+            self.inbox.skip(count * self._dtype.itemsize)
 
     def _search(self, data: bytes, start: int) -> int:
         """Finds a magic where a record is expected, or else two of them one record apart."""
@@ -88,5 +97,5 @@ class RecordReader:
         self._skipped += position - start
         return position
 
-    def _report(self, offset: int, damage: Damage, cause: str) -> None:
-        self.inbox.problems.report(self._last.file, offset, self.inbox.format, damage, cause)
+    def _report(self, offset: int, damage: Damage, cause: str, count: int = 1) -> None:
+        self.inbox.problems.report(self._last.file, offset, self.inbox.format, damage, cause, count)
