@@ -19,7 +19,8 @@ MAX_HEADER_BYTES = 16 << 20
 MAX_DAMAGED_PLACES = 1000
 PIECE_BYTES = 128 << 10  # so that its events fit the processor's cache, which is worth a third of the time
 CUTS_TRIED = 3
-_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+(?:\[|\{.*?"traceEvents"\s*+:\s*+\[)', re.DOTALL)
+_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[\[{]")
+_EVENTS = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _MAY_START = re.compile(rb"(?:\xef(?:\xbb\xbf?)?)?\s*+(?:\{|\Z)")
 _GAP = re.compile(rb'\}\s*+,\s*+\{\s*+"')
 _BETWEEN = re.compile(r"[\s,]*+")
@@ -96,9 +97,9 @@ class EventSplitter(Generic[E]):
         return events
 
     def _open(self) -> bool:
-        if start := _START.match(self._carry):
-            self._is_open, self.around = True, start[0]
-            self._drop(start.end())
+        if start := _start_in(self._carry):
+            self._is_open, self.around = True, self._carry[:start]
+            self._drop(start)
         elif len(self._carry) > MAX_HEADER_BYTES:
             self._abandon(0, f"it has no traceEvents in its first {MAX_HEADER_BYTES >> 20} MiB", Damage.TOO_LARGE)
         elif not _MAY_START.match(self._carry):
@@ -113,6 +114,8 @@ class EventSplitter(Generic[E]):
 
     def _quickly(self) -> list[E]:
         data, searched = self._carry, _GAP_SEARCH_BYTES
+        if b"}" not in data:
+            return []
         while not (gaps := list(_GAP.finditer(data, max(0, len(data) - searched)))) and searched < len(data):
             searched *= 8
         for gap in gaps[: -CUTS_TRIED - 1 : -1]:
@@ -207,6 +210,14 @@ class EventSplitter(Generic[E]):
 
     def _drop(self, count: int) -> None:
         self._carry, self._offset = self._carry[count:], self._offset + count
+
+
+def _start_in(data: bytes) -> int | None:
+    """Where the array of events has been opened."""
+    start = _START.match(data)
+    if start and start[0].endswith(b"{"):
+        start = _EVENTS.search(data, start.end())
+    return start.end() if start else None
 
 
 def _may_be_unfinished(error: Exception, text: str) -> bool:
