@@ -4,6 +4,7 @@ Rows arrive roughly in time order. Each block of rows remembers the range that i
 blocks that can answer it, and later stages need no buffers of their own.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from .spool import Spool
 
 BLOCK_ROWS = 8192
 BLOCKS_PER_SLICE = 2
+CROWDED_BLOCKS = 8  # rows with one start that fill more come a block at a time, as they were added
 
 Spans: TypeAlias = Sequence[tuple[int, int]]  # in order, each from its first time and before its second
 ALWAYS: Spans = ((NO_TIME + 1, NEVER),)
@@ -102,13 +104,24 @@ class Table:
     def in_order(self, *others: "Table", spans: Spans = ALWAYS) -> Iterator[Array]:
         """Batches of the rows that start in the spans, merged with those of other tables of the same type."""
         tables = [table for table in (self, *others) if len(table)]
+        crowded = {
+            time for table in tables for time, count in Counter(table._samples).items() if count > CROWDED_BLOCKS
+        }
         for low, high in (piece for span in spans for piece in slices(*span, *tables)):
+            if low in crowded and low < high:
+                yield from (rows for table in tables for rows in table._starting_at(low) if len(rows))
+                low += 1
             parts = [rows for table in tables if len(rows := table.starting(low, high))]
             if len(parts) > 1:
                 rows = join(parts, self.dtype)
                 yield rows.take(by_start(rows["start"], rows["end"]))
             else:
                 yield from parts
+
+    def _starting_at(self, time: int) -> Iterator[Array]:
+        for block in self._read_blocks(self._touching(time, time, "time")):
+            rows = pick(block, block["start"] == time)
+            yield rows.take(by_start(rows["start"], rows["end"]))
 
     def _touching(self, low: int, high: int, index: str) -> Array:
         ranges = self._ranges[index]

@@ -1,6 +1,7 @@
 """Input past each stated limit is refused, by file and cause, in bounded memory."""
 
 import gzip
+import io
 import json
 import os
 import resource
@@ -13,8 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stepwatch.stream.columns import SPAN
 from stepwatch.stream.formats.nesting import MAX_DEPTH, is_too_deep
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.table import BLOCK_ROWS, Table
 from support.commands import stepwatch
 from support.engine import files_of, simulated
 from support.exports import KERNELS
@@ -104,6 +107,16 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(case, tmp_path):
     errors = analyze_capped(capture, tmp_path / "out")
     (capture / name).unlink()
     assert any(f"capture/{name}, offset" in line and cause in line for line in errors.splitlines()), errors
+
+
+def test_very_many_rows_with_one_start_come_in_small_batches():
+    table, rows = Table(io.BytesIO, SPAN), np.zeros(20 * BLOCK_ROWS, SPAN)
+    rows["start"], rows["end"], rows["name"] = 5, 9, np.arange(len(rows))
+    rows["start"][[0, -1]] = 4, 6
+    table.append(rows)
+    batches = list(table.in_order())
+    assert max(map(len, batches)) <= BLOCK_ROWS
+    assert np.array_equal(np.concatenate(batches)["name"], rows["name"])
 
 
 @given(st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2), st.text('[]{}"\\x', max_size=9), st.sampled_from([0, MB - 300]))

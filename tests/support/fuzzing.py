@@ -75,11 +75,12 @@ _ODD_CELLS = [None, "", "x", b"\xff", 0.5, 1e300, -1e300, *(edge for edge in _ED
 _MSPROF_TABLES = {
     "step_trace_1.csv": "Device_id,Iteration ID,Iteration End(us),Iteration Time(us),Model ID\n"
     "0,1,1750000000000040.0,40.0,2\n0,2,1750000000000130.0,85.5,2\n",
-    "operator_memory_1.csv": "Device_id,Name,Size(KB),Allocation Time(us),Duration(us),Allocation Total Allocated(KB)\n"
+    "operator_memory_0_1.csv": "Device_id,Name,Size(KB),Allocation Time(us),Duration(us),"
+    "Allocation Total Allocated(KB)\n"
     "0,Add,2.5,1750000000000010.0,20.0,64.0\n0,Mul,1.0,1750000000000020.0,0,65.0\n",
     "npu_mem_1.csv": "Device_id,event,memory(KB),timestamp(us)\n"
     "0,APP,900,1750000000000010.0\n0,Device,4000,1750000000000020.0\n",
-    "npu_module_mem_1.csv": "Device_id,Component,Timestamp(us),Total Reserved(KB),Device\n"
+    "npu_module_mem_0_1.csv": "Device_id,Component,Timestamp(us),Total Reserved(KB),Device\n"
     "0,HCCL,1750000000000010.0,64.0,NPU:0\n0,GE,1750000000000020.0,8.0,NPU:0\n",
 }
 
