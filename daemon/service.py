@@ -77,6 +77,8 @@ class Service:
         """Call it between rounds. Captures that are open go on as they began, and closed ones stay closed."""
         earlier, self.registry.config = self.registry.config, config
         self._outputs.config = config
+        for series in self.registry.series.values():
+            series.activity.least_patience = config.quiet_seconds
         if (config.watches, config.rescan_seconds, config.workers) != (
             earlier.watches,
             earlier.rescan_seconds,

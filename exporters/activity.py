@@ -26,7 +26,7 @@ class Activity:
         self.in_window = True
         self.is_running: bool | None = None  # None: the process is not one of this host's
         self.was_live = False  # it has grown since the daemon started
-        self._least_patience = least_patience
+        self.least_patience = least_patience
         self.gaps: deque[float] = deque(maxlen=REMEMBERED_GAPS)
         self._windows = 0
 
@@ -42,7 +42,7 @@ class Activity:
     def saw(self, time: float, in_window: bool) -> None:
         if time < self.last:
             return
-        if self.last and (time - self.last) * CADENCE_FACTOR > self._least_patience:
+        if self.last and (time - self.last) * CADENCE_FACTOR > self.least_patience:
             self.gaps.append(time - self.last)
         self.last, self.in_window = time, in_window
 
@@ -50,7 +50,7 @@ class Activity:
     def patience(self) -> float:
         # The second longest, so that one hang is not taken for the cadence.
         usual = sorted(self.gaps)[-2:][0] if self.gaps else 0
-        return max(self._least_patience, CADENCE_FACTOR * usual)
+        return max(self.least_patience, CADENCE_FACTOR * usual)
 
     def state(self, now: float) -> RunState:
         silence = now - self.last

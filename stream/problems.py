@@ -5,6 +5,8 @@ from enum import StrEnum
 
 import msgspec
 
+# The JSON parsers stop at the interpreter's limit. A check of our own would cost a fifth of a trace's time.
+TOO_DEEP = "nested too deeply: more than 900 levels"
 MAX_LISTED = 1000  # a capture with more damaged files is still counted in full
 
 

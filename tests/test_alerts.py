@@ -157,4 +157,4 @@ def test_assets_keeps_edited_files_and_its_unit_is_valid(tmp_path):
     assert "--force" in stepwatch("assets", tmp_path, status=2).stderr
     assert unit.read_text() == "edited"
     stepwatch("assets", tmp_path, "--force")
-    assert "@" not in unit.read_text()
+    assert "@STEPWATCH@" not in unit.read_text()

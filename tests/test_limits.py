@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import os
 import resource
 import sqlite3
@@ -11,11 +10,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from stepwatch.stream.columns import SPAN
-from stepwatch.stream.formats.nesting import MAX_DEPTH, is_too_deep
 from stepwatch.stream.simulator import Job
 from stepwatch.stream.table import BLOCK_ROWS, Table
 from support.commands import stepwatch
@@ -61,13 +57,13 @@ def with_long_value():
 CASES = {
     "record": (OP_RANGE, lambda: RANGE + struct.pack("<HI", 1, 5 * MB) + bytes(5 * MB), "at most 4194304"),
     "control_size": ("profiler_metadata.json", lambda: b'"' + b"x" * 40 * MB, "larger than 16 MiB"),
-    "control_depth": ("profiler_metadata.json", lambda: b'{"x": %b}' % nested(MAX_DEPTH), "more than 100 levels"),
-    "control_abyss": ("profiler_metadata.json", lambda: b'{"x": %b}' % nested(7 * MB), "more than 100 levels"),
+    "control_depth": ("profiler_metadata.json", lambda: b'{"x": %b}' % nested(1000), "more than 900 levels"),
+    "control_abyss": ("profiler_metadata.json", lambda: b'{"x": %b}' % nested(7 * MB), "more than 900 levels"),
     "dictionary_line": (DICTIONARY, lambda: b"1:" + b"x" * 40 * MB, "longer than 1 MiB"),
     "device_ids": (TRACKS, on_many_devices, "device id is above 127"),
     "event_size": (TRACE, lambda: trace([b'{"name": "%b"}' % (b"x" * 40 * MB)]), "longer than 4 MiB"),
-    "event_depth": (TRACE, lambda: trace([b'{"x": %b}' % nested(MAX_DEPTH), *[b'{"x": 1}'] * 9]), "100 levels"),
-    "event_abyss": (TRACE, lambda: trace([b'{"x": %b}' % nested(20 * MB)]), "more than 100 levels"),
+    "event_depth": (TRACE, lambda: trace([b'{"x": %b}' % nested(1000), *[b'{"x": 1}'] * 9]), "900 levels"),
+    "event_abyss": (TRACE, lambda: trace([b'{"x": %b}' % nested(20 * MB)]), "more than 900 levels"),
     "trace_header": (TRACE, lambda: b'{"x": "' + b"x" * 40 * MB, "no traceEvents in its first 16 MiB"),
     "damaged_events": (TRACE, lambda: trace([b'{"name": 7}'] * 100_000), "more than 1000 events are damaged"),
     "threads": (TRACE, lambda: trace(EVENT % (b"cpu_op", 1, n) for n in range(300_000)), "more than 16384 threads"),
@@ -117,11 +113,3 @@ def test_very_many_rows_with_one_start_come_in_small_batches():
     batches = list(table.in_order())
     assert max(map(len, batches)) <= BLOCK_ROWS
     assert np.array_equal(np.concatenate(batches)["name"], rows["name"])
-
-
-@given(st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2), st.text('[]{}"\\x', max_size=9), st.sampled_from([0, MB - 300]))
-def test_depth_is_exact_whatever_the_strings_hold(depth, text, padding):
-    value = text
-    for level in range(depth):
-        value = {text: value} if level % 2 else [text, value, text]
-    assert is_too_deep(b" " * padding + json.dumps(value).encode()) == (depth > MAX_DEPTH)

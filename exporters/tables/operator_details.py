@@ -11,7 +11,7 @@ from ...stream.joins import groups, innermost, map_distinct, parents
 from ...stream.links import origins
 from ...stream.sorter import Sorter
 from ...stream.store import Store
-from ...stream.table import Table, slices
+from ...stream.table import BLOCK_ROWS, Table, slices
 from ..output import Output, cells, filled, microseconds
 
 _TIMES = "Self Duration(us)", "Total Duration(us)"
@@ -42,7 +42,9 @@ def write_operator_details(output: Output) -> Iterator[None]:
         yield
     with output.text("operator_details.csv") as file:
         file.write(cells(*HEADER) + "\r\n")
-        for ops in finished.batches():
+        for ops in (
+            batch[at : at + BLOCK_ROWS] for batch in finished.batches() for at in range(0, len(batch), BLOCK_ROWS)
+        ):
             total = ops["end"] - ops["start"]
             times = (
                 (total - ops["children"]).clip(min=0),

@@ -5,8 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ..problems import Damage, Problems, TooLarge
-from .nesting import TOO_DEEP, is_too_deep
+from ..problems import TOO_DEEP, Damage, Problems, TooLarge
 
 MAX_DOCUMENT_BYTES = 16 << 20  # parallel_group_info of 100,000 ranks is about 1 MB
 
@@ -34,9 +33,10 @@ class Documents:
         try:
             if len(self.contents[name]) > MAX_DOCUMENT_BYTES:
                 raise TooLarge(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
-            if is_too_deep(self.contents[name]):
-                raise TooLarge(f"it is {TOO_DEEP}")
             parsed = parser(self.contents[name].decode("utf-8-sig"))
+        except RecursionError:
+            self._errors[name] = Damage.TOO_LARGE, f"it is {TOO_DEEP}"
+            return None
         except (ValueError, TooLarge) as error:
             self._errors[name] = Damage.TOO_LARGE if isinstance(error, TooLarge) else Damage.BAD_TEXT, str(error)
             return None

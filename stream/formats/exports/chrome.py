@@ -11,8 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ...problems import Damage
-from ..nesting import TOO_DEEP, is_too_deep
+from ...problems import TOO_DEEP, Damage
 
 MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_HEADER_BYTES = 16 << 20
@@ -124,7 +123,7 @@ class EventSplitter(Generic[E]):
                 events: list[E] = self._decode(batch)
             except _FAULTS:
                 continue
-            if not data[: data.index(b"{")].strip(b", \t\r\n") and not is_too_deep(batch, outer_levels=1):
+            if not data[: data.index(b"{")].strip(b", \t\r\n"):
                 self._drop(gap.start() + 1)
                 self._batch = batch
                 return events
@@ -172,8 +171,6 @@ class EventSplitter(Generic[E]):
         return events
 
     def _event(self, data: bytes) -> list[E]:
-        if is_too_deep(data):
-            raise RecursionError
         try:
             events: list[E] = self._decode(b"[%b]" % data)
         except _FAULTS:

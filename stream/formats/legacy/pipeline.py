@@ -6,9 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from ...problems import Damage
+from ...problems import TOO_DEEP, Damage
 from ..form import File, Target
-from ..nesting import TOO_DEEP, is_too_deep
 from ..text import BATCH_ROWS, Lines
 from .devices import note_rank
 from .findings import kept
@@ -90,12 +89,12 @@ def _samples(target: Target, file: File | None) -> _Samples | None:
         target.report(file.name, 0, f"it is larger than {MAX_JSON_BYTES >> 20} MiB", Damage.TOO_LARGE)
         target.skip(file.size())
         return None
-    if is_too_deep(data):
+    try:
+        samples = msgspec.json.decode(data.decode("utf-8-sig"), type=_Samples, strict=False)
+    except RecursionError:
         target.report(file.name, 0, f"it is {TOO_DEEP}", Damage.TOO_LARGE)
         target.skip(len(data))
         return None
-    try:
-        samples = msgspec.json.decode(data.decode("utf-8-sig"), type=_Samples, strict=False)
     except (ValueError, RecursionError) as error:
         target.report(file.name, 0, f"cannot be parsed: {error}")
         target.skip(len(data))
