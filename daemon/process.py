@@ -17,7 +17,7 @@ from .notify import Notifier
 from .reload import reload
 from .server import Server, serving
 from .service import Service
-from .state import State, locked
+from .state import StateFile, locked
 from .tls import identity_of
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def run_daemon(
     with ExitStack() as stack:
         lines = stack.enter_context(logging_to_stderr())
         stack.enter_context(locked(config.state_folder))
-        state = stack.enter_context(closing(State(config.state_folder)))
+        state = stack.enter_context(closing(StateFile(config.state_folder)))
         service, token = Service(config, state), own_token(config.state_folder)
         # A scrape that is under way must be done with the state before that is closed.
         stack.callback(service.registry.lock.acquire)

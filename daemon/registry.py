@@ -16,7 +16,7 @@ from ..exporters.metrics import DaemonFigures
 from ..exporters.saved_series import SavedSeries
 from ..exporters.series import Series
 from .config import Config
-from .state import Owned, SavedCapture, State
+from .state import Owned, SavedCapture, StateFile
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _is_running(pid: int | None) -> bool:
 class Registry:
     """Whoever changes or reads a series or a ledger holds `lock`, so that `save` never sees one without the other."""
 
-    def __init__(self, config: Config, state: State) -> None:
+    def __init__(self, config: Config, state: StateFile) -> None:
         self.lock = threading.RLock()
         self.series: dict[Labels, Series] = {}
         self.figures = DaemonFigures(version("stepwatch"))

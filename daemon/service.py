@@ -1,6 +1,5 @@
 """The daemon's loop. One thread does all the work, in short turns, so that no capture holds up the others."""
 
-import os
 import sqlite3
 import threading
 import time
@@ -11,17 +10,17 @@ from itertools import chain
 from math import inf
 from pathlib import Path
 
-from . import state as stored
-from .capture import Capture, State, stored_name
+from .capture import Capture, State
 from .config import Config
 from .discovery import Source
 from .finder import Finder
 from .ledger import Ledger
 from .memory import return_freed_memory
-from .naming import Named, are_other_windows, named
+from .naming import Named
 from .outputs import Outputs
+from .recognition import Inodes, stored
 from .registry import Registry
-from .tail import Tail
+from .state import SavedCapture, StateFile
 from .workers import is_wanted
 
 TURN_SECONDS = 0.03
@@ -33,7 +32,6 @@ OVERTAKE_SECONDS = 3
 SAVE_SECONDS = 2
 TIDY_SECONDS = 3600
 STUCK_SECONDS = 120
-MOVES_REMEMBERED = 256  # the latest captures
 
 
 def _has_gained(source: Source, before: Source) -> bool:
@@ -48,7 +46,7 @@ def _backlog(capture: Capture) -> str | None:
 
 
 class Service:
-    def __init__(self, config: Config, state: stored.State) -> None:
+    def __init__(self, config: Config, state: StateFile) -> None:
         self.registry = Registry(config, state)
         self._outputs = Outputs(config, lambda: sum(capture.spooled_bytes for capture in self._active))
         self._outputs.clear_scratch()
@@ -60,7 +58,7 @@ class Service:
         self._active: dict[Capture, Iterator[None] | None] = {}  # with the turn that each is in
         self._waiting: dict[Capture, None] = {}
         self._with_prof: set[Path] = set()
-        self._by_inode: dict[tuple[int, int, str, str], Capture] = {}
+        self._inodes = Inodes()
         self._beat = time.monotonic()
         self._housekeeping_due = 0.0
         self._most_held = 0
@@ -79,11 +77,7 @@ class Service:
         self._outputs.config = config
         for series in self.registry.series.values():
             series.activity.least_patience = config.quiet_seconds
-        if (config.watches, config.rescan_seconds, config.workers) != (
-            earlier.watches,
-            earlier.rescan_seconds,
-            earlier.workers,
-        ):
+        if any(getattr(config, key) != getattr(earlier, key) for key in ("watches", "rescan_seconds", "workers")):
             self._finder.close()
             self._finder = Finder(config)
             roots = [Path(watch.path).resolve() for watch in config.watches]
@@ -149,7 +143,7 @@ class Service:
             self._interrupt(capture)
             capture.move_to(source)
             if source.file:
-                self._inherit(capture)  # zipping gave it another inode
+                self._inodes.earlier(capture)  # zipping gave it another inode
             self._waiting[capture] = None
         self.captures[source.key] = capture
         if source.prof:
@@ -157,42 +151,19 @@ class Service:
         return capture
 
     def _new_capture(self, source: Source) -> Capture:
-        key, saved = self._saved(source)
+        key, saved = stored(source, self.registry)
         capture = Capture(source, self.registry, self._outputs, not self._finder.has_scanned, saved)
-        key = self._inherit(capture) or key
-        if key != source.key:
-            # Together, so that no kill leaves the ledger at both paths or at neither.
-            with self.registry.lock:
+        earlier = self._inodes.earlier(capture) or self.captures.get(key)
+        # Together, so that no kill leaves the ledger at both paths or at neither.
+        with self.registry.lock:
+            if earlier:
+                self._let_go(earlier)
+                capture.take_over(earlier)
+            for old in {key, earlier.source.key if earlier else key} - {source.key}:
+                self.registry.capture_changed(old, lambda: SavedCapture(Ledger()))
+            if saved or earlier:
                 capture.note_change()
-                self.registry.capture_changed(key, lambda: stored.SavedCapture(Ledger()))
         return capture
-
-    def _saved(self, source: Source) -> tuple[Path, stored.SavedCapture | None]:
-        """Where and what was counted of it: at its path, or with the same run and content at one that is gone.
-
-        If it is another capture after all, its first bytes will show that.
-        """
-        registry = self.registry
-        with registry.lock:
-            registry.save()
-            if (saved := registry.state.capture(source.key)) and saved.name:
-                return source.key, saved
-            # Before its PROF folder appeared, a capture went by its own.
-            earlier = registry.state.capture(source.folder) if source.prof and not source.shared else None
-        if earlier and not earlier.closed:
-            return source.folder, earlier
-        fingerprint = Tail(source, lambda _: True).fingerprint(look=True)
-        name = stored_name(source, named(source, registry.config.run_of(source.folder)).run, fingerprint)
-        with registry.lock:
-            namesakes = {key: registry.state.capture(key) for key in registry.state.namesakes(name)}
-        for key, saved in namesakes.items():
-            if (
-                saved
-                and (fingerprint or saved.ledger.extent)
-                and not (os.path.lexists(key) or are_other_windows(key, source.key))
-            ):
-                return key, stored.SavedCapture(saved.ledger, saved.name)
-        return source.key, None
 
     def _let_go(self, capture: Capture) -> None:
         self._interrupt(capture)
@@ -203,25 +174,6 @@ class Service:
         self._with_prof.discard(capture.source.folder)
         self.registry.capture_changed(capture.source.key, None)
 
-    def _inherit(self, capture: Capture) -> Path | None:
-        """A capture that has been moved within its run must not be counted again. Gives where it was."""
-        source = capture.source
-        try:
-            status = (source.folder / (source.file or "")).stat()
-        except OSError:
-            return None
-        part = "" if source.file else str(source.key.relative_to(source.folder))
-        place = status.st_dev, status.st_ino, capture.named.run, part
-        earlier, self._by_inode[place] = self._by_inode.pop(place, None), capture
-        if len(self._by_inode) > MOVES_REMEMBERED:
-            del self._by_inode[next(iter(self._by_inode))]
-        # A new folder can get a deleted one's inode, but not its files' times.
-        if earlier and earlier is not capture and 0 < capture.oldest_ns <= earlier.modified_ns:
-            self._let_go(earlier)
-            capture.take_over(earlier)
-            return earlier.source.key
-        return None
-
     def _interrupt(self, capture: Capture) -> None:
         if isinstance(turn := self._active.pop(capture, None), Generator):
             turn.close()
@@ -229,12 +181,13 @@ class Service:
     def _admit(self) -> None:
         """Captures that are being written come first. Those that had ended when they were found take turns."""
         busy = Counter(_backlog(each) for each, turn in self._active.items() if turn)
-        admitted = Counter(map(_backlog, self._active))
+        admitted = Counter(_backlog(each) for each in self._active if each.had_ended)
         for capture in list(self._waiting):
             backlog = _backlog(capture)
-            has_place = backlog is None or (not busy[backlog] and admitted[backlog] < MAX_OPEN // 4)
+            is_crowded = capture.had_ended and admitted[backlog] >= MAX_OPEN // 4
+            has_place = backlog is None or not (busy[backlog] or is_crowded)
             if has_place and len(self._active) < MAX_OPEN:
-                busy[backlog], admitted[backlog] = True, admitted[backlog] + 1
+                busy[backlog], admitted[backlog] = True, admitted[backlog] + capture.had_ended
                 self._active[capture] = self._waiting.pop(capture)
 
     def _give_turn(self, capture: Capture) -> None:
@@ -267,7 +220,7 @@ class Service:
         if held < self._most_held / 2:
             self._most_held = held
             # The few objects that outlive a crowd keep the memory of all of it.
-            self._by_inode = {place: each for place, each in self._by_inode.items() if each.is_recent}
+            self._inodes.forget_the_old()
             self.captures = dict(self.captures)
             return_freed_memory()
         states = Counter(capture.state for capture in self.captures.values())

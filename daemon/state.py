@@ -61,7 +61,7 @@ class SavedCapture(msgspec.Struct):
     closed: Closed | None = None
 
 
-class State:
+class StateFile:
     """Any thread may use it, but only one at a time."""
 
     def __init__(self, folder: Path) -> None:

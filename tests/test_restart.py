@@ -36,6 +36,11 @@ def test_random_file_histories_agree_with_the_model(first):
     assert histories.main(20, first) == 0
 
 
+@pytest.mark.parametrize("seed", [826, 994])
+def test_a_capture_that_moves_twice_leaves_no_stale_ledger(seed):
+    assert {"move", "move while down"} <= set(histories.one_history(seed))
+
+
 def test_a_short_soak_counts_every_step_and_leaks_no_file():
     assert months.main(captures=96, steps=3)[1] <= 0
 

@@ -142,7 +142,7 @@ def test_the_framework_s_other_files(name, data, expected):
         b'{"name": "x" "ph"}',
         b'{"name": 7}',
         b'{"ph": "X", "ts": "soon"}',
-        b'{"args": {"x": ' + b"[" * 200 + b"]" * 200 + b"}}",
+        b'{"args": {"x": ' + b"[" * 2000 + b"]" * 2000 + b"}}",
     ],
     ids=range(4),
 )

@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
 from stepwatch.daemon.service import Service
-from stepwatch.daemon.state import State
+from stepwatch.daemon.state import StateFile
 from support.commands import Results
 from support.files import append, torch_range
 
@@ -67,7 +67,7 @@ class History:
             (folder / name).mkdir(parents=True)
 
     def start(self):
-        self.service = Service(self.config, State(self.config.state_folder))
+        self.service = Service(self.config, StateFile(self.config.state_folder))
 
     def stop(self):
         """Whatever was not saved is lost, as after a kill."""

@@ -95,7 +95,7 @@ def _samples(target: Target, file: File | None) -> _Samples | None:
         target.report(file.name, 0, f"it is {TOO_DEEP}", Damage.TOO_LARGE)
         target.skip(len(data))
         return None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         target.report(file.name, 0, f"cannot be parsed: {error}")
         target.skip(len(data))
         return None
