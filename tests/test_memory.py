@@ -334,6 +334,13 @@ def test_mindspore_s_table_keeps_its_megabyte(tmp_path):
     assert counters["NPU 0 Framework allocated"] == 1.5 * 1000 / 1024
 
 
+def test_a_duration_too_long_to_be_true_is_unknown(tmp_path):
+    header = "Name,Size(KB),Allocation Time(us),Release Time(us),Duration(us),Device Type"
+    rows = [f"kept,1,{at(1)},,1e308,NPU:0", f"freed,1,{at(2)},{at(5)},3,NPU:0"]
+    results = exported(tmp_path, {"operator_memory.csv": "\n".join([header, *rows])})
+    assert cells(results.table("operator_memory"), "Name", "Duration(us)") == [("kept", ""), ("freed", "3.000")]
+
+
 def test_bad_rows_of_a_table_are_named_and_the_others_kept(tmp_path):
     rows = [f"PTA,{at(1)},1,2,1,7,NPU:0", f"PTA,{at(2)},1e300,2,1,7,NPU:0", "PTA,soon,1,2,1,7,NPU:0", "PTA,-4,1,2,1,7,"]
     text = "\n".join([f"{RECORD_HEADER},Stream Ptr,Device Type", *rows])

@@ -103,9 +103,9 @@ def _times(rows: Rows, column: str) -> Array:
 
 def _ends(rows: Rows, start: Array, kind: str) -> Array:
     """The duration is the more exact: MindSpore's times have passed through a float."""
-    durations = rows.floats(f"{kind}Duration(us)") * 1000
-    is_stated = np.abs(durations) < NEVER
-    ends = start + np.rint(np.where(is_stated, durations, 0)).astype(np.int64)
+    durations_us = rows.floats(f"{kind}Duration(us)")
+    is_stated = np.abs(durations_us) < NEVER / 1000
+    ends = start + np.rint(np.where(is_stated, durations_us, 0) * 1000).astype(np.int64)
     ends[~is_stated] = NEVER
     release = f"{kind}Release Time(us)"
     if not MISSING.issuperset(compress(rows.texts(release), ~is_stated)):
