@@ -159,7 +159,6 @@ def one_history(seed):
 
 
 def main(count=5000, first=0):
-    logging.disable(logging.WARNING)
     moves, failures = Counter(), 0
     for seed in range(first, first + count):
         try:
@@ -172,4 +171,5 @@ def main(count=5000, first=0):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     sys.exit(main(*map(int, sys.argv[1:])))
