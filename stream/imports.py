@@ -126,7 +126,10 @@ class Imports:
             for opened[0] in names if form.query else ():
                 assert form.query
                 with closing(self._access.connect(opened[0])) as connection:
-                    yield from form.query(target, Database(opened[0], connection))
+                    try:
+                        yield from form.query(target, Database(opened[0], connection))
+                    except MemoryError as error:  # how SQLite refuses a size that a damaged row claims
+                        raise sqlite3.DatabaseError("a row needs more memory than there is") from error
         # SQLite's messages and column names quote the file, and Python decodes those strictly.
         except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
