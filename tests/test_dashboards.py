@@ -192,6 +192,7 @@ def moment(tmp_path_factory):
             f"sum(stepwatch_steps_total) == {JOB.ranks * JOB.steps + 3 * 8}",
             f'count(stepwatch:straggler_score{{rank!=""}}) == {JOB.ranks}',
             f'count(stepwatch:rank{{rank!=""}}) >= {JOB.ranks + 2}',
+            f'stepwatch:rank{{run="{HOST_ONLY}"}}',
             "stepwatch:phase_share:ratio30m",
             'ALERTS{alertstate="firing"}',
             "npu_chip_info_power",
