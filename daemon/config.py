@@ -10,14 +10,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from .config_types import Megabytes, Seconds, Text
+from .history.settings import HistorySettings
+
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_LISTEN = "127.0.0.1:19817"
 SERVICE_STATE = Path("/var/lib/stepwatch")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
-
-Seconds = Annotated[float, Meta(gt=0, le=10**9)]
-Megabytes = Annotated[float, Meta(gt=0, le=10**12)]
-Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class ConfigError(ValueError):
@@ -54,6 +53,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     rescan_seconds: Seconds = 2
     forget_seconds: Seconds = 86_400
     window_steps: Annotated[int, Meta(ge=1, le=100_000)] = 256
+    history: HistorySettings | None = None
 
     @property
     def watches(self) -> list[Watch]:
@@ -83,6 +83,9 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     def changed(self, **options: Any) -> "Config":
         """With the options that were given."""
         return msgspec.structs.replace(self, **{key: value for key, value in options.items() if value is not None})
+
+
+_TABLES: dict[str, type[msgspec.Struct]] = {"watch": Watch, "history": HistorySettings}
 
 
 def address(listen: str) -> tuple[str, int]:
@@ -144,7 +147,8 @@ def load(path: Path) -> Config:
 
     watches = tuple(Watch(anchored(each.path) or "", each.run) for each in config.watches)
     paths = {key: anchored(getattr(config, key)) for key in ("output", "state", "tls_cert", "tls_key")}
-    return config.changed(watch=watches, **paths)
+    history = config.history and msgspec.structs.replace(config.history, path=anchored(config.history.path))
+    return config.changed(watch=watches, history=history, **paths)
 
 
 def _with_plain_keys(value: Any) -> Any:
@@ -164,7 +168,7 @@ def _explain(error: str) -> str:
     """msgspec's message, with the key in front."""
     cause, _, place = error.partition(" - at `$.")
     if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause, re.DOTALL):
-        known = (Watch if place else Config).__struct_fields__
+        known = _TABLES.get(re.split(r"\W", place)[0], Config).__struct_fields__
         close = difflib.get_close_matches(unknown[1], known, n=1)
         cause = f"unknown key {unknown[1]}; " + (
             f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"

@@ -102,6 +102,9 @@ class Registry:
             self.figures.state_is_unsaved = False
             self._changed, self._changed_captures = set(), {}
 
+    def close(self) -> None:
+        self.save()
+
     def _owned(self, labels: Labels, wanted: Labels) -> Owned | None:
         if labels not in self.series:
             return None

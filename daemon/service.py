@@ -98,7 +98,7 @@ class Service:
             for capture in list(self._active):
                 self._interrupt(capture)
                 capture.close(State.WAITING)
-            self.registry.save()
+            self.registry.close()
 
     def _work(self) -> bool:
         """One round. Returns whether more work is ready."""

@@ -1,0 +1,130 @@
+"""What the commands share: options, the config that they make, and errors in plain words."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..config import DEFAULT_LISTEN, Config, ConfigError, level_number, load
+from ..text import describe, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# click would ask access(), which denies what CAP_DAC_READ_SEARCH allows.
+FOLDER = click.Path(file_okay=False, readable=False)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, readable=False, path_type=Path)
+EXISTING = click.Path(exists=True, readable=False, path_type=Path)
+config_option = click.option(
+    "--config", "file", type=click.Path(readable=False, path_type=Path), metavar="FILE", help="A TOML file."
+)
+listen_option = click.option("--listen", metavar="HOST:PORT", help=f"Where to serve.  [default: {DEFAULT_LISTEN}]")
+
+
+def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value != value:
+        raise click.BadParameter("it is not a number")
+    return value
+
+
+counter_mhz_option = click.option(
+    "--counter-mhz",
+    type=click.FloatRange(1, 100_000),
+    callback=finite,
+    metavar="MHZ",
+    help="The frequency of op_range's counter, for captures with no clock anchor.",
+)
+
+
+def _level(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
+    with explained():
+        return None if value is None else level_number(value)
+
+
+def engine_options(command: F) -> F:
+    for option in (
+        click.option(
+            "--max-trace-mb",
+            type=click.FloatRange(0, 10**9, min_open=True),
+            callback=finite,
+            metavar="MB",
+            help="Split a larger trace at step edges.  [default: 500]",
+        ),
+        click.option("--indent", is_flag=True, default=None, help="Indent the JSON files."),
+        click.option("--gzip", is_flag=True, default=None, help="Zip the trace."),
+        click.option(
+            "--files",
+            multiple=True,
+            callback=lambda context, option, names: names or None,
+            metavar="NAME,...",
+            help="Write only these, such as trace_view,kernel_details.",
+        ),
+        click.option("--level", callback=_level, metavar="0|1|2", help="Write no more than this profiler level gives."),
+        click.option("--steps", metavar="3,5-7", help="Only these steps."),
+        click.option(
+            "--trace-format",
+            type=click.Choice(["chrome", "vendor"], case_sensitive=False),
+            help="chrome (the default) suits Perfetto; vendor is a bare array with epoch times.",
+        ),
+        counter_mhz_option,
+        config_option,
+    ):
+        command = option(command)
+    return command
+
+
+def daemon_options(command: F) -> F:
+    state = click.option(
+        "--state", type=FOLDER, metavar="DIR", help="The daemon's folder, where its address and token are."
+    )
+    return config_option(state(command))
+
+
+def config_from(file: Path | None, **options: Any) -> Config:
+    return (load(file) if file else Config()).changed(**options)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise click.UsageError(printable(error)) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise click.ClickException(printable(describe(error))) from None
+
+
+def run_options(command: F) -> F:
+    for option in (
+        engine_options,
+        click.option(
+            "--worker",
+            "workers",
+            multiple=True,
+            callback=lambda context, option, names: names or None,
+            metavar="PATTERN",
+            help="Only the captures of these workers, such as {hostname} or node1*.",
+        ),
+        click.option(
+            "--state", type=FOLDER, metavar="DIR", help="The daemon's folder.  [default: ~/.local/state/stepwatch]"
+        ),
+        click.option("--output", type=FOLDER, metavar="DIR", help="Where final files go.  [default: STATE/output]"),
+        listen_option,
+        click.argument("folders", metavar="[DIR]...", nargs=-1, type=FOLDER),
+    ):
+        command = option(command)
+    return command
+
+
+def run_config(folders: tuple[str, ...], file: Path | None, **options: Any) -> Config:
+    from ..choices import options_of
+
+    config = config_from(file, **options)
+    options_of(config)
+    config = config.changed(watch=config.watch + folders)
+    if not config.watch:
+        raise ConfigError("there is nothing to watch: name a DIR, or set watch in the config")
+    return config

@@ -1,0 +1,29 @@
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ._options import (
+    EXISTING,
+    FOLDER,
+    config_from,
+    engine_options,
+    explained,
+)
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=EXISTING)
+@click.option("--output", type=FOLDER, metavar="DIR", help="Write the final files there.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each step.")
+@engine_options
+def analyze(paths: tuple[Path, ...], output: str | None, as_json: bool, file: Path | None, **options: Any) -> None:
+    """Print the steps of the captures under each PATH, or of the one file that it is.
+
+    Exits with 1 if a capture is damaged or none is found.
+    """
+    from ..analyze_command import analyze_paths
+
+    with explained():
+        sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json) else 1)

@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import click
+
+from ..text import printable
+from ._options import (
+    explained,
+)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Replace files that differ from the packaged ones.")
+def assets(folder: Path, force: bool) -> None:
+    """Write the Prometheus rules, Grafana dashboards, systemd unit and container files to DIR."""
+    from ..assets_command import write_assets
+
+    with explained():
+        for path in write_assets(folder, force):
+            click.echo(printable(path))

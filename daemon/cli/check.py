@@ -1,0 +1,23 @@
+import sys
+from typing import Any
+
+import click
+
+from ._options import (
+    explained,
+    run_config,
+    run_options,
+)
+
+
+@click.command()
+@run_options
+def check(**options: Any) -> None:
+    """Say what would go wrong if `run` were given the same arguments, and how to fix it.
+
+    Exits with 1 if there is an error, and with 2 if the config is bad.
+    """
+    from ..check_command import check_setup
+
+    with explained():
+        sys.exit(0 if check_setup(run_config(**options)) else 1)

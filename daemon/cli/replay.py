@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import click
+
+from ..text import printable
+from ._options import (
+    EXISTING_FOLDER,
+    counter_mhz_option,
+    explained,
+    finite,
+)
+
+
+@click.command()
+@click.argument("capture", type=EXISTING_FOLDER)
+@click.argument("dest", type=click.Path(file_okay=False, path_type=Path))
+@click.option(
+    "--speed",
+    type=click.FloatRange(0, min_open=True),
+    callback=finite,
+    default=1.0,
+    metavar="X",
+    help="How many times faster than it was recorded.  [default: 1]",
+)
+@counter_mhz_option
+def replay(capture: Path, dest: Path, speed: float, counter_mhz: float | None) -> None:
+    """Write CAPTURE's raw files into DEST, in the order and at the pace of the profiler."""
+    from ..replay import replay_captures
+
+    with explained():
+        for folder in replay_captures(capture, dest, speed, counter_mhz):
+            click.echo(f"wrote {printable(folder)}", err=True)

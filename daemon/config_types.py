@@ -1,0 +1,9 @@
+"""What the config and its sections share."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Megabytes = Annotated[float, Meta(gt=0, le=10**12)]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]

@@ -1,0 +1,1 @@
+"""Steps, spikes and kernels as Parquet."""
