@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 from .formats.form import TIMELINE, Database, File, Form, Part, Reader, Target
 from .formats.forms import Holdings
 from .formats.msprof.reader import ProfReader
-from .formats.unzip import PIECE_BYTES, Unzipper
+from .formats.unzip import PIECE_BYTES, Unzipper, is_zipped
 from .problems import Damage, TooLarge
 from .staging import MAX_AT_ONE_TIME, Staging
 from .store import Store
@@ -69,9 +69,9 @@ class Imports:
         if form.reader is None or form in self._gave:
             return
         reader = self._reader(form)
-        if _is_zipped(name) and name not in self._unzippers:
+        if is_zipped(name) and name not in self._unzippers:
             self._unzippers[name] = Unzipper(name, self._target(form, None))
-        for piece in self._unzippers[name].pieces(data) if _is_zipped(name) else (data,):
+        for piece in self._unzippers[name].pieces(data) if is_zipped(name) else (data,):
             reader.add(name, piece)
             yield
 
@@ -140,7 +140,7 @@ class Imports:
     def _open(self, name: str, target: Target, opened: list[str]) -> IO[bytes]:
         assert self._access
         opened[0] = name
-        if not _is_zipped(name):
+        if not is_zipped(name):
             return self._access.open(name)
         unzipper, copy = Unzipper(name, target), self._store.spool()
         with self._access.open(name) as file:
@@ -180,7 +180,3 @@ class Imports:
         self.chosen = self._holdings.choose(self._gave)
         exports = (form for form in self.chosen if not form.is_raw)
         self._form_of = {name: form for form in exports for name in self._holdings.names(form)}
-
-
-def _is_zipped(name: str) -> bool:
-    return name.lower().endswith(".gz")

@@ -8,6 +8,7 @@ from itertools import islice
 
 from ...stream.formats.exports.summaries import SUMMARIES
 from ...stream.formats.form import File
+from ...stream.formats.unzip import plain_name
 from ..output import Output, as_text
 
 BATCH_ROWS = 8192
@@ -18,7 +19,7 @@ def pass_on(output: Output) -> Iterator[None]:
     # They cannot be cut down to some steps.
     has_all = not output.options.steps or 0 < len(output.steps(None)) == output.engine.step_count
     for file in files if isinstance(files, list) and has_all else ():
-        name = file.name.rpartition("/")[2].lower().removesuffix(".gz")
+        name = plain_name(file.name).rpartition("/")[2].lower()
         if name in output.written or not output.options.has_file(name.partition(".")[0].removesuffix("_matrix")):
             continue
         if name.endswith(".csv"):

@@ -66,7 +66,7 @@ class Events:
         self, file: IO[bytes], base_ns: int | None, vendor: bool, indent: bool = False, host: Spans = ALWAYS
     ) -> None:
         self.host, self._indent = host, indent
-        self._file, self._vendor, self._base_ns = file, vendor, base_ns or 0
+        self._file, self._vendor, self.base_ns = file, vendor, base_ns or 0
         self._encoder, self._buffer = msgspec.json.Encoder(), bytearray()
         self._separator = b"["
         self._flows = self._extra_threads = 0
@@ -94,7 +94,7 @@ class Events:
             return [
                 f"{whole}.{part:03}" for whole, part in zip(*(a.tolist() for a in np.divmod(ns, 1000)), strict=True)
             ]
-        microseconds: list[float] = ((ns - self._base_ns) / 1000).tolist()
+        microseconds: list[float] = ((ns - self.base_ns) / 1000).tolist()
         return microseconds
 
     def extra_thread(self) -> int:

@@ -7,6 +7,7 @@ from . import exports, framework, legacy, memory, record_shapes
 from .form import Form, Part
 from .msprof import reader as msprof
 from .msprof import side_forms
+from .unzip import is_zipped, plain_name
 
 FORMS: tuple[Form, ...] = (
     *side_forms.FORMS,
@@ -29,10 +30,10 @@ _BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY | P
 
 def form_of(path: str, alone: bool = False) -> Form | None:
     """With `alone`, the file is the whole capture, and so its name need not be a known one."""
-    name = path.rpartition("/")[2].lower().removesuffix(".gz")
+    name = plain_name(path).rpartition("/")[2].lower()
     by_suffix = (form for form in FORMS if alone and form.suffix and name.endswith(form.suffix))
     form = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
-    return None if form and form.query and path.lower().endswith(".gz") else form
+    return None if form and form.query and is_zipped(path) else form
 
 
 @lru_cache(1024)
@@ -97,10 +98,10 @@ def _latest(names: list[str]) -> tuple[str, ...]:
     """An export that is run again leaves a second set of files with a later time, sliced or not, or zipped."""
 
     def age(name: str) -> tuple[str, bool]:
-        return "".join(_STAMP.findall(name)), not name.endswith(".gz")
+        return "".join(_STAMP.findall(name)), not is_zipped(name)
 
     def identity(name: str) -> str:
-        return _STAMP.sub("", name.removesuffix(".gz"))
+        return _STAMP.sub("", plain_name(name))
 
     newest = {identity(name): name for name in sorted(names, key=age)}
     is_sliced = {_SLICE.sub("", identity(name)): bool(_SLICE.search(name)) for name in sorted(names, key=age)}

@@ -14,6 +14,14 @@ ALWAYS_ALLOWED_BYTES = 64 << 20
 _GZIP = 16 + zlib.MAX_WBITS
 
 
+def is_zipped(name: str) -> bool:
+    return name[-3:].lower() == ".gz"
+
+
+def plain_name(name: str) -> str:
+    return name[:-3] if is_zipped(name) else name
+
+
 class Unzipper:
     def __init__(self, name: str, target: Target) -> None:
         self._name, self._target = name, target

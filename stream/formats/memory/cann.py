@@ -15,6 +15,7 @@ from ..msprof.control import Control
 from ..msprof.records import RecordReader, host_layout, layout
 from ..packed import PackedReader
 from ..slices import Slices
+from ..unzip import plain_name
 from .components import MODULES, name_modules
 
 # Version 2.0 of the collector puts the time where 1.0 has nothing.
@@ -115,7 +116,7 @@ def _device_streams(target: Target, files: list[File]) -> Iterator[tuple[Slices,
 def _streams(target: Target, files: list[File]) -> list[Slices]:
     found: dict[str, Slices] = {}
     for file in files:
-        name, _, number = file.name.lower().removesuffix(".gz").rpartition(".slice_")
+        name, _, number = plain_name(file.name).lower().rpartition(".slice_")
         device = int(folder[1]) if (folder := _DEVICE.search(name)) else UNKNOWN
         found.setdefault(name, Slices(target, name, device)).files[int(number)] = file
     return list(found.values())
