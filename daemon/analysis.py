@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Self
 
 from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
@@ -46,6 +47,7 @@ class Analysis:
         self.folder: Path | None = None
         self._steps = step_ranges(self.reading.config.steps)
         self._found_chosen = False
+        self._held = False
         self._output, self._on_progress = output, on_progress
 
     def __iter__(self) -> Iterator[Step]:
@@ -54,9 +56,20 @@ class Analysis:
     def _is_chosen(self, number: int | None) -> bool:
         return not self._steps or (number is not None and any(first <= number <= last for first, last in self._steps))
 
+    @contextmanager
+    def opened(self) -> Iterator[Self]:
+        """Inside, `reading` with its engine, store and spool stays open after the last step. It is closed on exit."""
+        was_held, self._held = self._held, True
+        try:
+            yield self
+        finally:
+            if not was_held:
+                self.reading.close()
+
     def finished(self) -> Iterator[Finished]:
         """The steps, with their links if those are kept."""
-        with closing(self.reading) as reading:
+        reading = self.reading
+        with self.opened():
             total = survey(reading.source).bytes
             try:
                 yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
