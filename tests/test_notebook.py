@@ -3,7 +3,8 @@
 import pytest
 
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.stream.simulator import Job, write_job
+from stepwatch.stream.simulator import Job
+from support.files import write_job
 
 
 def test_an_opened_analysis_keeps_its_store_until_the_exit(tmp_path):
