@@ -1,9 +1,10 @@
 """What `stepwatch analyze` prints, and when it fails."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import msgspec
@@ -12,17 +13,38 @@ from .analysis import Analysis, OnProgress, find_captures
 from .choices import options_of
 from .config import Config, ConfigError
 from .discovery import Source, enclosing_capture
+from .finalize import wanted_folder
 from .none_found import none_found
+from .parallel import stream_in_order
 from .text import describe, printable
 
 
-def analyze_paths(paths: Sequence[Path], config: Config, output: str | None, as_json: bool) -> bool:
+class _Verdict(NamedTuple):
+    lines: list[str]
+    is_sound: bool
+
+    def tell(self) -> bool:
+        sys.stdout.flush()
+        for line in self.lines:
+            say(line)
+        return self.is_sound
+
+
+def analyze_paths(
+    paths: Sequence[Path], config: Config, output: str | None, as_json: bool, jobs: int | None = None
+) -> bool:
     """Returns whether all went well."""
     if output and (inside := enclosing_capture(Path(output).resolve())):
         raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
     options_of(config)
     sources, all_found = sources_under(paths)
-    return all([all_found, *(_analyze(source, config, output, as_json) for source in sources)])
+    with stream_in_order(
+        lambda source: _analyze(source, config, output, as_json),
+        sources,
+        jobs,
+        rivalry=lambda source: wanted_folder(source, config),
+    ) as results:
+        return all([all_found, *map(_print, sources, results)])
 
 
 def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
@@ -39,39 +61,51 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
     return list(sources.values()), not errors
 
 
-def _analyze(source: Source, config: Config, output: str | None, as_json: bool) -> bool:
-    try:
-        with ExitStack() as stack:
-            analysis = Analysis(source, config, output, _progress(stack, as_json))
-            if as_json:
-                for step in analysis:
-                    sys.stdout.buffer.write(msgspec.json.encode(analysis.reading.record(step)) + b"\n")
-                sys.stdout.flush()
-            else:
-                from .report import Rows, print_steps
+def _analyze(source: Source, config: Config, output: str | None, as_json: bool) -> Iterator[bytes | str | _Verdict]:
+    """What is to be printed. This may run in a worker process."""
+    with ExitStack() as stack:
+        analysis = Analysis(source, config, output, _progress(stack, as_json))
+        if as_json:
+            yield from (msgspec.json.encode(analysis.reading.record(step)) + b"\n" for step in analysis)
+        else:
+            from .report import Rows, steps_table
 
-                rows = Rows(analysis)
-                stack.close()
-                print_steps(analysis.reading, rows)
+            rows = Rows(analysis)
+            stack.close()
+            yield steps_table(analysis.reading, rows)
+    yield _verdict(analysis)
+
+
+def _print(source: Source, parts: Iterator[bytes | str | _Verdict]) -> bool:
+    is_sound = False
+    try:
+        for part in parts:
+            if isinstance(part, bytes):
+                sys.stdout.buffer.write(part)
+            elif isinstance(part, str):
+                sys.stdout.write(part)
+            else:
+                is_sound = part.tell()
     except BrokenPipeError:
         raise
     except OSError as error:
         say(f"error: {source.folder}: {describe(error)}")
-        return False
-    return report_capture(analysis)
+    return is_sound
 
 
 def report_capture(analysis: Analysis) -> bool:
     """Prints what was wrong with it, and returns whether nothing was."""
+    return _verdict(analysis).tell()
+
+
+def _verdict(analysis: Analysis) -> _Verdict:
     assert analysis.manifest
-    source = analysis.reading.source
-    for note in analysis.manifest.notes:
-        say(f"note: {source.name}: {note}")
-    for problem in analysis.manifest.problems:
-        say(f"error: {source.folder}/{problem}" + f" ({problem.count} times)" * (problem.count > 1))
+    source, problems = analysis.reading.source, analysis.manifest.problems
+    lines = [f"note: {source.name}: {note}" for note in analysis.manifest.notes]
+    lines += (f"error: {source.folder}/{each}" + f" ({each.count} times)" * (each.count > 1) for each in problems)
     if analysis.folder:
-        say(f"wrote {analysis.folder}")
-    return not analysis.manifest.problems
+        lines.append(f"wrote {analysis.folder}")
+    return _Verdict(lines, not problems)
 
 
 def _progress(stack: ExitStack, as_json: bool) -> OnProgress:

@@ -16,10 +16,14 @@ from ..exporters.final_files import write_all
 from ..exporters.manifest import Manifest, SourceFile
 from ..exporters.output import Output
 from .choices import options_of
-from .discovery import enclosing_capture
+from .config import Config
+from .discovery import Source, enclosing_capture
 from .disk import bytes_under
+from .naming import named
 from .own_output import MANIFEST, OLD, SCRATCH_PREFIX
+from .parallel import wait_for_rivals
 from .reading import Reading
+from .text import text_of
 
 GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
 ROOM_SECONDS = 0.05
@@ -65,6 +69,7 @@ def finalize(
             path.chmod(0o700 if path.is_dir() else 0o600)
             _sync(path)
         # Another capture of this name may have been written in the meantime.
+        wait_for_rivals()
         target, earlier = _place(parent, manifest, reading)
         if earlier is not None:
             (scratch / OLD).mkdir()
@@ -74,6 +79,12 @@ def finalize(
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return target
+
+
+def wanted_folder(source: Source, config: Config) -> tuple[str, str]:
+    """The same for all captures that might ask for one folder, with or without a number after its name."""
+    run = named(source, config.run_of(source.folder)).run
+    return _folder_name(run).casefold(), _folder_name(text_of(source.name)).casefold().rstrip("-0123456789")
 
 
 def _write(reading: Reading, folder: Path) -> Iterator[None]:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ..stream.results import Step
 from . import terminal
+from .parallel import is_awaited
 from .reading import Reading
 from .text import printable
 
@@ -48,8 +49,14 @@ class Rows:
         return {name: total / count if count else None for name, (total, count) in self._sums.items()}
 
 
-def print_steps(reading: Reading, rows: Rows) -> None:
+def steps_table(reading: Reading, rows: Rows) -> str:
     console = terminal.console()
+    with console.capture() as printed:
+        _print_steps(console, reading, rows)
+    return printed.get()
+
+
+def _print_steps(console: Console, reading: Reading, rows: Rows) -> None:
     facts = {"run": reading.named.run, "worker": reading.worker, "rank": reading.rank}
     title = Text(printable(reading.source.name), "bold")
     title.append(
@@ -94,7 +101,7 @@ class ProgressBar:
         self._tasks: dict[str, TaskID] = {}
 
     def __call__(self, doing: str, done: int, total: int | None) -> None:
-        if time.monotonic() - self._began < PROGRESS_AFTER_SECONDS:
+        if time.monotonic() - self._began < PROGRESS_AFTER_SECONDS or not is_awaited():
             return
         if doing not in self._tasks:
             for earlier in self._tasks.values():
@@ -104,4 +111,5 @@ class ProgressBar:
         self._progress.update(self._tasks[doing], completed=done)
 
     def close(self) -> None:
-        self._progress.stop()
+        if self._tasks:
+            self._progress.stop()

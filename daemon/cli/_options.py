@@ -20,6 +20,13 @@ config_option = click.option(
     "--config", "file", type=click.Path(readable=False, path_type=Path), metavar="FILE", help="A TOML file."
 )
 listen_option = click.option("--listen", metavar="HOST:PORT", help=f"Where to serve.  [default: {DEFAULT_LISTEN}]")
+jobs_option = click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Read this many captures at once.  [default: the cores, as far as free memory goes]",
+)
 
 
 def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:

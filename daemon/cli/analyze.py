@@ -10,6 +10,7 @@ from ._options import (
     config_from,
     engine_options,
     explained,
+    jobs_option,
 )
 
 
@@ -17,8 +18,11 @@ from ._options import (
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=EXISTING)
 @click.option("--output", type=FOLDER, metavar="DIR", help="Write the final files there.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each step.")
+@jobs_option
 @engine_options
-def analyze(paths: tuple[Path, ...], output: str | None, as_json: bool, file: Path | None, **options: Any) -> None:
+def analyze(
+    paths: tuple[Path, ...], output: str | None, as_json: bool, jobs: int | None, file: Path | None, **options: Any
+) -> None:
     """Print the steps of the captures under each PATH, or of the one file that it is.
 
     Exits with 1 if a capture is damaged or none is found.
@@ -26,4 +30,4 @@ def analyze(paths: tuple[Path, ...], output: str | None, as_json: bool, file: Pa
     from ..analyze_command import analyze_paths
 
     with explained():
-        sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json) else 1)
+        sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json, jobs) else 1)
