@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import IO, Literal, NamedTuple, TextIO
 
 import msgspec
@@ -109,20 +108,8 @@ def as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA) and value != "-" else value
 
 
-def cells(*values: object) -> str:
+def cells(*values: object) -> bytes:
     """Part of a CSV row."""
     row = io.StringIO()
     csv.writer(row).writerow(map(as_text, values))
-    return row.getvalue().removesuffix("\r\n")
-
-
-def microseconds(*columns: Array) -> list[Array]:
-    """For each column of ns, the two that fill `%d.%03d`."""
-    return [part for ns in columns for part in np.divmod(ns, 1000)]
-
-
-def filled(template: str, columns: list[Array]) -> str:
-    """The template once for each row. One long format is several times quicker than the csv module."""
-    return (
-        template * len(columns[0]) % tuple(chain.from_iterable(zip(*(each.tolist() for each in columns), strict=True)))
-    )
+    return row.getvalue().removesuffix("\r\n").encode()

@@ -7,6 +7,8 @@ import numpy as np
 
 from .columns import Array, leading
 
+DENSE = 32  # up to this many possible values for each row, a table is quicker than a sort
+
 
 def groups(keys: Array) -> Iterator[tuple[int, Array]]:
     """Each distinct key with its indexes, in their order."""
@@ -21,9 +23,21 @@ def groups(keys: Array) -> Iterator[tuple[int, Array]]:
 
 
 def distinct_values(values: Array) -> tuple[Array, Array]:
-    """As np.unique with its inverse, but quicker where there are few: a plain sort is much quicker than argsort."""
-    if not (values != values[:1]).any():
+    """As np.unique with its inverse, but quicker where they lie close or are few."""
+    if not len(values):
+        return values, np.zeros(0, np.intp)
+    values = np.ascontiguousarray(values)
+    if (least := values.min()) == (most := values.max()):
         return values[:1], np.zeros(len(values), np.intp)
+    if values.dtype == bool:
+        return np.array([False, True]), values.astype(np.intp)
+    if values.dtype.kind in "iu" and (span := int(most) - int(least) + 1) < DENSE * len(values):
+        offsets, is_there = np.subtract(values, least, dtype=np.intp, casting="unsafe"), np.zeros(span, bool)
+        is_there[offsets] = True
+        present, places = np.flatnonzero(is_there), np.empty(span, np.intp)
+        places[present] = np.arange(len(present))
+        return present.astype(values.dtype) + least, places.take(offsets)
+    # A plain sort is much quicker than argsort.
     ordered = np.sort(values)
     distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     return distinct, distinct.searchsorted(values)
@@ -31,21 +45,17 @@ def distinct_values(values: Array) -> tuple[Array, Array]:
 
 def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Array:
     """`function` of each row of the key columns, called once for each distinct row."""
-    varying = [key for key in keys if (key != key[:1]).any()] or [keys[0]]
-    if len(varying) == 1:
-        distinct, inverse = distinct_values(varying[0])
-        columns = (distinct.tolist() if key is varying[0] else key[:1].tolist() * len(distinct) for key in keys)
-        values: Array = np.array(list(map(function, *columns)), dtype)
-        return values.take(inverse, axis=0)
-    order = np.lexsort(varying)
-    is_new = np.zeros(len(order), bool)
-    is_new[:1] = True
-    for key in varying:
-        ordered = key[order]
-        is_new[1:] |= ordered[1:] != ordered[:-1]
-    inverse = np.empty(len(order), np.intp)
-    inverse[order] = np.cumsum(is_new) - 1
-    values = np.array(list(map(function, *(key[order[is_new]].tolist() for key in keys))), dtype)
+    distinct, inverse = distinct_values(keys[-1])
+    columns = [distinct]
+    for key in keys[-2::-1]:
+        distinct, own = distinct_values(key)
+        if len(distinct) < 2:
+            columns.insert(0, distinct.repeat(len(columns[0])))
+            continue
+        pairs, inverse = distinct_values(inverse * len(distinct) + own)
+        before, place = np.divmod(pairs, len(distinct))
+        columns = [distinct[place], *(column[before] for column in columns)]
+    values: Array = np.array(list(map(function, *(column.tolist() for column in columns))), dtype)
     return values.take(inverse, axis=0)
 
 
@@ -119,7 +129,15 @@ def by_start(starts: Array, ends: Array) -> Array:
     """The order in which a parent precedes its children."""
     order = np.argsort(starts, kind="stable")
     ordered = starts[order]
-    return np.lexsort((-ends, starts)) if (ordered[1:] == ordered[:-1]).any() else order
+    if (is_later := ordered[1:] != ordered[:-1]).all():
+        return order
+    # One key that is nearly in order sorts several times as fast as two.
+    lengths = ends[order] - ordered
+    least, most = int(lengths.min()), int(lengths.max())
+    if (most - least + 1) * len(order) >= 2**62:
+        return np.lexsort((-ends, starts))
+    keys = np.append(0, np.cumsum(is_later)) * (most - least + 1) + (most - lengths)
+    return order[np.argsort(keys, kind="stable")]
 
 
 def _by_thread(spans: Array, threads: Array) -> Iterator[tuple[Array, Array]]:

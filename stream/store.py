@@ -115,8 +115,8 @@ class Store:
         self.receivers = Table(spool, HANDOFF, "flow")
         self.handoffs_until = NEVER  # every hand-off that began before this is in `senders`
         self.devices: dict[int, Timeline] = {}
-        # CANN's calls in time order. They are named on demand, because names land after the calls.
-        self.calls: Callable[[Spans], Iterator[Array]] = lambda _: iter(())
+        # CANN's calls, as `Table.in_order` gives rows. They are named on demand, because names land after the calls.
+        self.calls: Callable[[Spans | None], Iterator[Array]] = lambda _: iter(())
         self.call_count = 0
         self.call_extent = NEVER, NO_TIME  # of exported calls
         self.host_ops = 0

@@ -5,7 +5,7 @@ blocks that can answer it, and later stages need no buffers of their own.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -97,31 +97,32 @@ class Table:
 
     def starting(self, low: int, high: int) -> Array:
         """The rows that start from `low` and before `high`: by start, longer ones first, as parents are."""
-        blocks = self._read_blocks(self._touching(low, high, "time"))
-        rows = join((pick(block, (block["start"] >= low) & (block["start"] < high)) for block in blocks), self.dtype)
-        return rows.take(by_start(rows["start"], rows["end"]))
+        return _by_start(self._starting(low, high), self.dtype)
 
-    def in_order(self, *others: "Table", spans: Spans = ALWAYS) -> Iterator[Array]:
-        """Batches of the rows that start in the spans, merged with those of other tables of the same type."""
+    def in_order(self, *others: "Table", spans: Spans | None = ALWAYS) -> Iterator[Array]:
+        """Batches of the rows that start in the spans, merged with those of other tables of the same type.
+
+        With no spans, all rows come, and in any order.
+        """
         tables = [table for table in (self, *others) if len(table)]
+        if spans is None:
+            yield from (rows for table in tables for rows in table.blocks())
+            return
         crowded = {
             time for table in tables for time, count in Counter(table._samples).items() if count > CROWDED_BLOCKS
         }
         for low, high in (piece for span in spans for piece in slices(*span, *tables)):
             if low in crowded and low < high:
-                yield from (rows for table in tables for rows in table._starting_at(low) if len(rows))
+                parts = (part for table in tables for part in table._starting(low, low + 1) if len(part))
+                yield from (_by_start([part], self.dtype) for part in parts)
                 low += 1
-            parts = [rows for table in tables if len(rows := table.starting(low, high))]
-            if len(parts) > 1:
-                rows = join(parts, self.dtype)
-                yield rows.take(by_start(rows["start"], rows["end"]))
-            else:
-                yield from parts
+            if len(rows := _by_start((part for table in tables for part in table._starting(low, high)), self.dtype)):
+                yield rows
 
-    def _starting_at(self, time: int) -> Iterator[Array]:
-        for block in self._read_blocks(self._touching(time, time, "time")):
-            rows = pick(block, block["start"] == time)
-            yield rows.take(by_start(rows["start"], rows["end"]))
+    def _starting(self, low: int, high: int) -> Iterator[Array]:
+        for block in self._read_blocks(self._touching(low, high - 1, "time")):
+            starts = np.ascontiguousarray(block["start"])
+            yield pick(block, (starts >= low) & (starts < high))
 
     def _touching(self, low: int, high: int, index: str) -> Array:
         ranges = self._ranges[index]
@@ -130,6 +131,11 @@ class Table:
     def _read_blocks(self, wanted: Array) -> Iterator[Array]:
         for block in np.flatnonzero(wanted).tolist():
             yield self.read(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS)
+
+
+def _by_start(parts: Iterable[Array], dtype: np.dtype[Any]) -> Array:
+    rows = join(parts, dtype)
+    return rows.take(by_start(rows["start"], rows["end"]))
 
 
 def _holding(low: Array, high: Array, points: Array) -> Array:

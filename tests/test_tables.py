@@ -63,7 +63,7 @@ def test_torch_npu_counts_only_receives_as_bubble(results):
 
 
 def test_a_name_stays_text_in_a_spreadsheet():
-    assert cells("=cmd()", "+1", "@x", 'a,"b"\n', 7) == "'=cmd(),'+1,'@x," + '"a,""b""\n",7'
+    assert cells("=cmd()", "+1", "@x", 'a,"b"\n', 7).decode() == "'=cmd(),'+1,'@x," + '"a,""b""\n",7'
 
 
 def test_mindspores_operator_details_are_its_recorded_shapes(tmp_path):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ...stream.columns import pick
-from ...stream.table import ALWAYS
 from ..output import Output
 from .statistics import Statistics
 
@@ -21,7 +20,7 @@ def write_api_statistic(output: Output) -> Iterator[None]:
             call = str(strings.fields(detail).get("item_id", call))
         return _LEVELS.get(level, level.lower() or "runtime"), call
 
-    for calls in output.store.calls(ALWAYS) if output.options.level else ():
+    for calls in output.store.calls(None) if output.options.level else ():
         calls = pick(calls, output.holds(calls["start"]))
         statistics.add(label, (calls["name"], calls["detail"]), calls["end"] - calls["start"])
         yield

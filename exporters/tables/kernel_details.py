@@ -25,7 +25,8 @@ from ...stream.links import launching_ops
 from ...stream.op_types import TENSOR_COLUMNS
 from ...stream.store import Store, Timeline
 from ...stream.table import slices
-from ..output import MISSING, Output, cells, filled, microseconds
+from ..output import MISSING, Output, cells
+from ..rendering import Number, Part, Unless, microseconds, render
 from .step_windows import Windows, step_windows
 
 _TIMES = "Accelerator Core", "Start Time(us)", "Duration(us)", "Wait Time(us)"
@@ -43,8 +44,8 @@ def write_kernel_details(output: Output) -> Iterator[None]:
     has_steps, has_device = any(windows.values()), not mindspore or len(store.devices) > 1
     header = ["Step ID" if mindspore else "Step Id"] * has_steps + ["Device_id"] * has_device
     header += [name.replace("Block Num", store.dialect.blocks) for name in (LEVEL1 if detailed else LEVEL0)]
-    with output.text("kernel_details.csv") as file:
-        file.write(cells(*header, *counters) + "\r\n")
+    with output.open("kernel_details.csv") as file:
+        file.write(cells(*header, *counters) + b"\r\n")
         for device, timeline in sorted(store.devices.items()):
             previous_end = NEVER
             for rows in _kernels_and_collectives(store, timeline):
@@ -52,15 +53,16 @@ def write_kernel_details(output: Output) -> Iterator[None]:
                 op[column_at(ops, "kind", op, OpKind.WORK) != OpKind.LAUNCH] = -1
                 wait = np.maximum(rows["start"] - np.append(previous_end, rows["end"][:-1]), 0)
                 previous_end = int(rows["end"][-1])
-                template, values = _columns(store, rows, column_at(ops, "name", op, 0), wait, detailed)
                 chosen = output.holds(rows["start"], device)
                 if has_steps:
                     numbers = _step_ids(windows[device], rows, column_at(ops, "start", op, NO_TIME), mindspore)
-                    values.insert(0, np.where(numbers < 0, "", numbers.astype(object)))
                     chosen = output.options.has_step(numbers)
-                values += [_counter_cells(timeline.counters, rows, counters)] if counters else []
-                template = "%s," * has_steps + f"{device}," * has_device + template + ",%s" * bool(counters) + "\r\n"
-                file.write(filled(template, [pick(column, chosen) for column in values]))
+                rows, op_names, wait = (pick(each, chosen) for each in (rows, column_at(ops, "name", op, 0), wait))
+                if len(rows):
+                    step = [_number(pick(numbers, chosen), -1, b""), b","] if has_steps else []
+                    parts = [*step, b"%d," % device * has_device, *_columns(store, rows, op_names, wait, detailed)]
+                    parts += [b",", _counter_cells(timeline.counters, rows, counters)] if counters else []
+                    file.write(render(len(rows), *parts, b"\r\n"))
                 yield
 
 
@@ -75,11 +77,10 @@ def _kernels_and_collectives(store: Store, timeline: Timeline) -> Iterator[Array
             yield rows.take(np.argsort(rows["start"], kind="stable"))
 
 
-def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: bool) -> tuple[str, list[Array]]:
-    """A row's template, and the columns that fill it."""
+def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: bool) -> list[Part]:
     strings = store.strings
 
-    def describe(op_type: int, core: int, detail: int, is_kernel: bool) -> tuple[str, str]:
+    def describe(op_type: int, core: int, detail: int, is_kernel: bool) -> tuple[bytes, bytes]:
         op_type, fields = (op_type, strings.fields(detail)) if detailed else (0, {})
         fields |= {key: f'"{fields[key]}"' for key in ("Input Shapes", "Output Shapes") if key in fields}
         state = [fields.get("OP State", MISSING)] * detailed
@@ -89,21 +90,22 @@ def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: 
             *(fields.get(key, defaults.get(key, MISSING)) for key in _DETAILS[: None if detailed else 1])
         )
 
-    def numbers(values: Array) -> Array:
-        return np.where(values == UNSET, MISSING, values.astype(object))
-
     names = map_distinct(
         lambda op, name: cells(f"{strings[op]}/" * bool(op) + strings[name]), object, op_names, rows["name"]
     )
     before, after = map_distinct(
         describe, object, rows["op_type"], rows["type"], rows["detail"], flagged(rows, TaskFlag.KERNEL)
     ).T
-    template = "%s,%s,%d.%03d\t,%d.%03d,%d.%03d,%s"
-    values = [names, before, *microseconds(rows["start"], rows["end"] - rows["start"], wait), after]
+    start, duration = microseconds(rows["start"]), microseconds(rows["end"] - rows["start"])
+    parts: list[Part] = [names, b",", before, b",", start, b"\t,", duration, b",", microseconds(wait), b",", after]
     if not detailed:
-        return template, values
-    identities = rows["model"], numbers(rows["task"]), numbers(rows["stream"])
-    return f"%d,%s,%s,{template},%s", [*identities, *values, numbers(rows["context"])]
+        return parts
+    task, stream, context = (_number(rows[name], UNSET, MISSING.encode()) for name in ("task", "stream", "context"))
+    return [Number(rows["model"]), b",", task, b",", stream, b",", *parts, b",", context]
+
+
+def _number(values: Array, unknown: int, spelt: bytes) -> Part:
+    return Unless(values == unknown, spelt, (Number(values * (values != unknown)),))
 
 
 def _counter_cells(counters: Counters, rows: Array, names: list[str]) -> Array:
@@ -115,8 +117,8 @@ def _counter_cells(counters: Counters, rows: Array, names: list[str]) -> Array:
         whole = np.abs(found[:, place]) < NEVER
         table[whole, place] = found[whole, place].astype(np.int64)
     # JSON spells numbers as a table does, and msgspec does it many times quicker.
-    text = msgspec.json.encode(table.tolist()).decode().replace("null", MISSING)
-    return np.array(text[2:-2].split("],["), object)
+    text = msgspec.json.encode(table.tolist()).replace(b"null", MISSING.encode())
+    return np.array(text[2:-2].split(b"],["), object)
 
 
 def _step_ids(windows: Windows | None, rows: Array, op_start: Array, mindspore: bool) -> Array:

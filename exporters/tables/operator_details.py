@@ -12,7 +12,8 @@ from ...stream.links import origins
 from ...stream.sorter import Sorter
 from ...stream.store import Store
 from ...stream.table import BLOCK_ROWS, Table, slices
-from ..output import Output, cells, filled, microseconds
+from ..output import Output, cells
+from ..rendering import microseconds, render
 
 _TIMES = "Self Duration(us)", "Total Duration(us)"
 HEADER = (
@@ -40,8 +41,8 @@ def write_operator_details(output: Output) -> Iterator[None]:
         unfinished = pick(ops, ops["end"] >= high)
         finished.add(pick(ops, (ops["end"] < high) & output.holds(ops["start"])))
         yield
-    with output.text("operator_details.csv") as file:
-        file.write(cells(*HEADER) + "\r\n")
+    with output.open("operator_details.csv") as file:
+        file.write(cells(*HEADER) + b"\r\n")
         for ops in (
             batch[at : at + BLOCK_ROWS] for batch in finished.batches() for at in range(0, len(batch), BLOCK_ROWS)
         ):
@@ -52,23 +53,23 @@ def write_operator_details(output: Output) -> Iterator[None]:
                 *(ops[name] for name in ("self_device", "device", "self_core", "core")),
             )
             texts = map_distinct(lambda name, detail: _texts(store, name, detail), object, ops["name"], ops["detail"])
-            file.write(filled("%s" + ",%d.%03d" * len(times) + "\r\n", [texts, *microseconds(*times)]))
+            file.write(render(len(ops), texts, *(part for ns in times for part in (b",", microseconds(ns))), b"\r\n"))
             yield
 
 
 def _write_shapes(output: Output, shapes: Table) -> Iterator[None]:
     texts = output.store.strings
-    with output.text("operator_details.csv") as file:
-        file.write(cells(*HEADER[:2]) + "\r\n")
+    with output.open("operator_details.csv") as file:
+        file.write(cells(*HEADER[:2]) + b"\r\n")
         for rows in shapes.blocks():
             lines = map_distinct(
                 lambda name, dims: cells(texts[name], texts[dims]), object, rows["name"], rows["detail"]
             )
-            file.write(filled("%s\r\n", [lines]))
+            file.write(render(len(rows), lines, b"\r\n"))
             yield
 
 
-def _texts(store: Store, name: int, detail: int) -> str:
+def _texts(store: Store, name: int, detail: int) -> bytes:
     fields = store.strings.fields(detail)
     return cells(store.strings[name], *(str(fields.get(key, "")).replace(";", ";\r\n") for key in (SHAPES, STACK)))
 

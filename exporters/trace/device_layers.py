@@ -1,10 +1,8 @@
 """The layers of one device, moved onto the host's clock so that no launch arrow points backward."""
 
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from ...stream.columns import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged, pick
@@ -14,34 +12,38 @@ from ...stream.results import PHASES
 from ...stream.store import Store, Timeline, lead_of
 from ...stream.table import Spans, Table
 from ..overlap import TRACKS, overlap_tracks
-from .events import Process
-from .host_layers import annotations, stored_args
+from ..rendering import Number, Part
+from .events import Process, encode, members
+from .host_layers import annotations, described
 from .parts import within
 from .scopes import Scopes
 
 THREADS_PER_GROUP = 1000  # its own, and one for each plane
 
 
-class _TaskArgs(msgspec.Struct, gc=False, omit_defaults=True):
-    model: int = msgspec.field(name="Model Id")
-    type: str = msgspec.field(name="Task Type")
-    stream: int = msgspec.field(name="Physic Stream Id")
-    task: int = msgspec.field(name="Task Id")
-    context: int = msgspec.field(name="Subtask Id")
-    mindspore_op: str = ""
-    torch_op: str = ""
+_TASK_NUMBERS = {"Model Id": "model", "Physic Stream Id": "stream", "Task Id": "task", "Subtask Id": "context"}
+_TRANSFER_WORDS = {"transport type": "transport", "link type": "link", "data type": "data_type"}
+_TRANSFER_NUMBERS = {
+    "stream id": "stream",
+    "task id": "task",
+    "context id": "context",
+    "src rank": "source",
+    "dst rank": "target",
+    "size(Byte)": "bytes",
+}
 
 
-class _TransferArgs(msgspec.Struct, gc=False):
-    stream: int = msgspec.field(name="stream id")
-    task: int = msgspec.field(name="task id")
-    context: int = msgspec.field(name="context id")
-    source: int = msgspec.field(name="src rank")
-    target: int = msgspec.field(name="dst rank")
-    size: int = msgspec.field(name="size(Byte)")
-    transport: str = msgspec.field(name="transport type")
-    link: str = msgspec.field(name="link type")
-    data_type: str = msgspec.field(name="data type")
+def _about(rows: Array, heads: Array, numbers: dict[str, str]) -> list[Part]:
+    """`heads` have each row's name and the arguments that are words. These columns follow as further arguments."""
+    return [
+        heads,
+        *(part for key, name in numbers.items() for part in (b",%b:" % encode(key), Number(rows[name]))),
+        b"}",
+    ]
+
+
+def _head(name: str, words: Mapping[str, object]) -> bytes:
+    return b'"name":%b,"args":{%b' % (encode(name), members(words))
 
 
 class Hosts(NamedTuple):
@@ -67,16 +69,16 @@ class DeviceLayers:
         self._offsets = np.maximum.accumulate(self._offsets)
 
     def hardware(self, process: Process, hosts: Hosts, scopes: Scopes, spans: Spans) -> Iterator[None]:
-        texts = self._store.strings.texts
+        strings, op_key = self._store.strings, "torch_op" if self._is_torch else "mindspore_op"
+
+        def head(name: int, type: int, op: int) -> bytes:
+            return _head(strings[name], {"Task Type": strings[type], op_key: strings[op] or None})
+
         for tasks in map(self._shifted, self._timeline.tasks.in_order(spans=spans)):
             ops, op = self._ops(hosts, tasks)
             op_names = column_at(ops, "name", op, 0)
-            identities = tasks["model"], texts(tasks["type"]), tasks["stream"], tasks["task"], tasks["context"]
-            named = [repeat("")] * self._is_torch + [texts(op_names).tolist()]
-            args = map(_TaskArgs, *(column.tolist() for column in identities), *named)
-            tids = process.slices(
-                "Stream {}", tasks["stream"], tasks["start"], tasks["end"], texts(tasks["name"]), args
-            )
+            about = _about(tasks, map_distinct(head, object, tasks["name"], tasks["type"], op_names), _TASK_NUMBERS)
+            tids = process.draw("Stream {}", tasks["stream"], tasks["start"], tasks["end"], *about)
             self._launch_flows(process, hosts, tasks, tids, ops, op)
             is_kernel = flagged(tasks, TaskFlag.KERNEL)
             scopes.add(*(column[is_kernel] for column in (tasks["start"], tasks["end"], tasks["name"], op_names)))
@@ -90,31 +92,33 @@ class DeviceLayers:
         strings = self._store.strings
         for batch in map(self._shifted, self._timeline.collectives.in_order(spans=spans)):
             names, group = np.unique(strings.texts(batch["group"]), return_inverse=True)
-            for place, members in groups(group):
-                rows, thread = batch.take(members), self._thread_of(names[place])
+            for place, own in groups(group):
+                rows, thread = batch.take(own), self._thread_of(names[place])
                 title = f"Group {names[place]} Communication" if names[place] else "Communication"
-                columns = np.full(len(rows), thread), rows["start"], rows["end"], strings.texts(rows["name"])
-                tids = process.slices(title, *columns, stored_args(self._store, rows["detail"]))
+                threads = np.full(len(rows), thread)
+                tids = process.draw(title, threads, rows["start"], rows["end"], described(self._store, rows))
                 self._launch_flows(process, hosts, rows, tids, *self._ops(hosts, rows))
             yield
 
     def transfers(self, process: Process, spans: Spans) -> Iterator[None]:
-        texts = self._store.strings.texts
+        strings = self._store.strings
+
+        def head(name: int, *words: int) -> bytes:
+            return _head(strings[name], {key: strings[word] for key, word in zip(_TRANSFER_WORDS, words, strict=True)})
+
         for batch in map(self._shifted, self._timeline.transfers.in_order(spans=spans)):
             first = map_distinct(lambda group: self._thread_of(self._store.strings[group]), np.int64, batch["group"])
-            for thread, members in groups(first + 1 + batch["plane"] % (THREADS_PER_GROUP - 1)):
-                rows = batch.take(members)
-                numbers = (rows[name] for name in ("stream", "task", "context", "source", "target", "bytes"))
-                words = (texts(rows[name]) for name in ("transport", "link", "data_type"))
-                args = map(_TransferArgs, *(column.tolist() for column in (*numbers, *words)))
-                columns = np.full(len(rows), thread), rows["start"], rows["end"], texts(rows["name"])
-                process.slices(f"Plane {rows['plane'][0]}", *columns, args)
+            for thread, own in groups(first + 1 + batch["plane"] % (THREADS_PER_GROUP - 1)):
+                rows = batch.take(own)
+                heads = map_distinct(head, object, *(rows[name] for name in ("name", *_TRANSFER_WORDS.values())))
+                times, about = (rows["start"], rows["end"]), _about(rows, heads, _TRANSFER_NUMBERS)
+                process.draw(f"Plane {rows['plane'][0]}", np.full(len(rows), thread), *times, *about)
             yield
 
     def overlap(self, process: Process, spans: Spans) -> Iterator[None]:
         for track, (start, end) in (found for span in spans for found in overlap_tracks(self._timeline, span)):
             offset, threads = self._offset_at(start), np.full(len(start), TRACKS.index(track) + 1)
-            process.slices(track, threads, start + offset, end + offset, np.full(len(start), track, object))
+            process.draw(track, threads, start + offset, end + offset, members({"name": track}))
             yield
         for rows in self._steps.blocks():
             rows = pick(rows, within(rows["start"] - rows["offset"], spans))

@@ -1,59 +1,27 @@
 """Columns to Chrome trace events."""
 
 from collections.abc import Iterable, Mapping
-from itertools import repeat
 from typing import IO, Any
 
 import msgspec
 import numpy as np
 
-from ...stream.columns import Array
+from ...stream.columns import Array, pick
 from ...stream.joins import groups
 from ...stream.table import ALWAYS, Spans
+from ..rendering import Number, Part, Unless, microseconds, render
 from .lanes import Lanes
 from .parts import within
 
 FIRST_EXTRA_THREAD = 1 << 30  # above any Linux thread id
+_SEPARATOR = b",\n"
+
+encode = msgspec.json.Encoder().encode
 
 
-class _Slice(msgspec.Struct, tag_field="ph", tag="X", gc=False, omit_defaults=True):
-    name: str
-    pid: int
-    tid: int
-    ts: float | str
-    dur: float
-    args: Any = None
-    cat: str | None = None
-
-
-class _Instant(msgspec.Struct, tag_field="ph", tag="i", gc=False, omit_defaults=True):
-    name: str
-    pid: int
-    tid: int
-    ts: float | str
-    s: str
-    args: Any = None
-    cat: str | None = None
-
-
-class _Counter(msgspec.Struct, tag_field="ph", tag="C", gc=False):
-    name: str
-    pid: int
-    ts: float | str
-    args: dict[str, float]
-
-
-class _FlowStart(msgspec.Struct, tag_field="ph", tag="s", gc=False):
-    name: str
-    cat: str
-    id: int
-    pid: int
-    tid: int
-    ts: float | str
-
-
-class _FlowEnd(_FlowStart, tag="f"):
-    bp: str = "e"
+def members(fields: Mapping[str, object]) -> bytes:
+    """The inside of a JSON object. What is None is left out."""
+    return encode({key: value for key, value in fields.items() if value is not None})[1:-1]
 
 
 class Events:
@@ -67,7 +35,6 @@ class Events:
     ) -> None:
         self.host, self._indent = host, indent
         self._file, self._vendor, self.base_ns = file, vendor, base_ns or 0
-        self._encoder, self._buffer = msgspec.json.Encoder(), bytearray()
         self._separator = b"["
         self._flows = self._extra_threads = 0
         if not vendor:
@@ -77,25 +44,19 @@ class Events:
     def close(self) -> None:
         self._file.write(b"[" * (self._separator == b"[") + (b"]\n" if self._vendor else b"]}\n"))
 
-    def write(self, events: Iterable[object]) -> None:
-        if batch := list(events):
-            self._encoder.encode_into(batch, self._buffer)
+    def write(self, count: int, *parts: Part) -> None:
+        """So many events, each made of the parts."""
+        if count:
+            text = memoryview(render(count, *parts, _SEPARATOR, padded=not self._vendor))[: -len(_SEPARATOR)]
             self._file.write(self._separator)
-            self._file.write(
-                memoryview(msgspec.json.format(self._buffer) if self._indent else self._buffer)[1 : -1 - self._indent]
-            )
-            self._separator = b"," if self._indent else b",\n"
+            self._file.write(memoryview(msgspec.json.format(b"[" + text + b"]"))[1:-2] if self._indent else text)
+            self._separator = b"," if self._indent else _SEPARATOR
 
     def describe(self, kind: str, pid: int, tid: int, **args: object) -> None:
-        self.write([{"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args}])
+        self.write(1, encode({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args}))
 
-    def times(self, ns: Array) -> list[float] | list[str]:
-        if self._vendor:
-            return [
-                f"{whole}.{part:03}" for whole, part in zip(*(a.tolist() for a in np.divmod(ns, 1000)), strict=True)
-            ]
-        microseconds: list[float] = ((ns - self.base_ns) / 1000).tolist()
-        return microseconds
+    def time(self, ns: Array) -> tuple[Part, ...]:
+        return (b',"ts":"', microseconds(ns), b'"') if self._vendor else (b',"ts":', microseconds(ns - self.base_ns))
 
     def extra_thread(self) -> int:
         self._extra_threads += 1
@@ -103,12 +64,14 @@ class Events:
 
     def flows(self, name: str, category: str, source: "Ends", target: "Ends", wanted: Array, shift: int = 0) -> None:
         """Perfetto drops a flow that runs backward without a word, so none is written."""
-        wanted = np.flatnonzero(wanted & (source[2] <= target[2]) & within(source[2] - shift, self.host))
-        identities = range(self._flows + 1, self._flows + 1 + len(wanted))
-        self._flows += len(wanted)
-        for kind, (pid, tid, time) in ((_FlowStart, source), (_FlowEnd, target)):
-            places = repeat(pid), tid[wanted].tolist(), self.times(time[wanted])
-            self.write(map(kind, repeat(name), repeat(category), identities, *places))
+        wanted = wanted & (source[2] <= target[2]) & within(source[2] - shift, self.host)
+        count = int(np.count_nonzero(wanted))
+        identities = Number(np.arange(self._flows + 1, self._flows + 1 + count))
+        self._flows += count
+        for phase, binding, (pid, tid, time) in (("s", None, source), ("f", "e", target)):
+            head = b'{%b,"id":' % members({"ph": phase, "name": name, "cat": category, "bp": binding, "pid": pid})
+            thread = Number(pick(tid, wanted))
+            self.write(count, head, identities, b',"tid":', thread, *self.time(pick(time, wanted)), b"}")
 
 
 Ends = tuple[int, Array, Array]  # a process, and the thread and time of each flow
@@ -125,32 +88,38 @@ class Process:
         self._tids: dict[tuple[int, int], int] = {}
 
     def slices(
-        self, title: str, threads: Array, start: Array, end: Array, names: Array, args: Any = None, cats: Any = None
+        self, title: str, threads: Array, start: Array, end: Array, names: Array, args: Iterable[Any] | None = None
     ) -> Array:
-        """Writes slices that come by start, longer ones first. `title` names threads; returns each slice's tid."""
-        tids = threads.astype(np.int64)
-        for thread, own in groups(threads):
+        """As `draw`, from a name for each slice and perhaps its arguments."""
+        parts: list[Part] = [b'"name":', np.array(list(map(encode, names.tolist())), object)]
+        if args is not None:
+            parts += b',"args":', np.array(list(map(encode, args)), object)
+        return self.draw(title, threads, start, end, *parts)
+
+    def draw(self, title: str, threads: Array, start: Array, end: Array, *about: Part) -> Array:
+        """Writes slices that come by start, longer ones first. `title` names threads; returns each slice's tid.
+
+        `about` spells the members of an event other than its place and time.
+        """
+        tids, start, end = threads.astype(np.int64), np.ascontiguousarray(start), np.ascontiguousarray(end)
+        for thread, own in groups(tids.copy()):
             self._tid(title, thread, 0)
             if (lanes := self._lanes.setdefault(thread, Lanes()).assign(start[own], end[own])) is not None:
-                for lane, members in groups(lanes):
-                    tids[own[members]] = self._tid(title, thread, lane)
-        durations = ((end - start) / 1000).tolist()
-        columns = names.tolist(), repeat(self.pid), tids.tolist(), self.events.times(start), durations
-        events: list[Any] = list(map(_Slice, *columns, *(repeat(None) if c is None else c for c in (args, cats))))
-        for index in np.flatnonzero(start == end).tolist():
-            event = events[index]
-            events[index] = _Instant(event.name, event.pid, event.tid, event.ts, "t", event.args, event.cat)
-        self.events.write(events)
+                for lane, on_lane in groups(lanes):
+                    tids[own[on_lane]] = self._tid(title, thread, lane)
+        length = Unless(start == end, b'"i","s":"t"', (b'"X","dur":', microseconds(end - start)))
+        place = b',"pid":%d,"tid":' % self.pid, Number(tids), *self.events.time(start)
+        self.events.write(len(tids), b"{", *about, *place, b',"ph":', length, b"}")
         return tids
 
-    def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
+    def counters(self, name: str, times: Array, key: str, values: Array) -> None:
         if (kept := within(times, self.events.host)).any():
-            times, values = times[kept], {key: each[kept] for key, each in values.items()}
             self._appear()
-            args = (
-                dict(zip(values, row, strict=True)) for row in zip(*(v.tolist() for v in values.values()), strict=True)
+            head = b"{" + members({"ph": "C", "name": name, "pid": self.pid})
+            spelt = np.array(encode(values[kept].tolist())[1:-1].split(b","), object)
+            self.events.write(
+                len(spelt), head, *self.events.time(times[kept]), b',"args":{%b:' % encode(key), spelt, b"}}"
             )
-            self.events.write(map(_Counter, repeat(name), repeat(self.pid), self.events.times(times), args))
 
     def _appear(self) -> None:
         if not self._has_appeared:

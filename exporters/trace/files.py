@@ -8,7 +8,7 @@ from ..output import Output
 from .layers import Layers
 from .parts import Part, Stretches
 
-LEAST_ROW_BYTES = 80
+LEAST_EVENT_BYTES, LEAST_TASK_BYTES = 75, 170
 FILL = 0.9  # of the limit, since steps differ in size
 
 
@@ -16,13 +16,14 @@ def write_trace(output: Output) -> Iterator[None]:
     layers, stretches, limit = Layers(output), Stretches(output), output.options.max_trace_bytes
     yield from layers.measure()
     count, store = len(stretches.chosen), output.store
-    rows = len(store.ops) + sum(len(timeline.tasks) for timeline in store.devices.values())
-    row_bytes = float(LEAST_ROW_BYTES)
-    may_fit = count <= 1 or output.options.steps or rows * row_bytes <= limit
+    tasks = sum(len(timeline.tasks) for timeline in store.devices.values())
+    calls = store.call_count * (output.options.level == 2)
+    least = (len(store.ops) + calls) * LEAST_EVENT_BYTES + tasks * LEAST_TASK_BYTES
+    may_fit = count <= 1 or output.options.steps or least <= limit
     if may_fit and (yield from _write(output, layers, 1, stretches.part(0, count), limit if count > 1 else None)):
         return
     reached = np.append(0, np.cumsum(stretches.row_counts()))
-    row_bytes, first, number = max(row_bytes, 2 * limit / reached[-1]), 0, 1
+    row_bytes, first, number = max(LEAST_EVENT_BYTES, 2 * max(least, limit) / reached[-1]), 0, 1
     while first < count:
         stop = max(first + 1, int(reached.searchsorted(reached[first] + FILL * limit / row_bytes, "right")) - 1)
         # A single step is never cut, however large.

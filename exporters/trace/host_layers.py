@@ -2,37 +2,36 @@
 
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
 from ...stream.columns import Array, OpKind, column_at, pick
-from ...stream.joins import distinct_values, map_distinct
+from ...stream.joins import map_distinct
 from ...stream.links import senders_of
 from ...stream.store import Store
 from ...stream.table import Spans
-from .events import FIRST_EXTRA_THREAD, Process
+from ..rendering import Number, each_line
+from .events import FIRST_EXTRA_THREAD, Process, encode, members
 from .scopes import Scopes
 
 ANNOTATION_THREADS = FIRST_EXTRA_THREAD * 3 // 2
 _CATEGORIES = {OpKind.FRAME: "python_function", OpKind.ENQUEUE: "enqueue", OpKind.DEQUEUE: "dequeue", OpKind.GC: "gc"}
 
 
-def stored_args(store: Store, details: Array) -> list[msgspec.Raw | None] | None:
-    if not details.any():
-        return None
-    distinct, inverse = distinct_values(details)
-    args = [msgspec.Raw(store.strings[detail]) if detail else None for detail in distinct.tolist()]
-    return list(map(args.__getitem__, inverse.tolist()))
+def described(store: Store, rows: Array) -> Array:
+    """Each row's name and stored arguments, as members of its event."""
+    strings = store.strings
+
+    def describe(name: int, detail: int) -> bytes:
+        return b'"name":%b' % encode(strings[name]) + (b',"args":%b' % strings[detail].encode() if detail else b"")
+
+    return map_distinct(describe, object, rows["name"], rows["detail"])
 
 
 def framework_layer(store: Store, process: Process, is_torch: bool, shift: int, spans: Spans) -> Iterator[None]:
-    categories = np.array([_CATEGORIES.get(kind, "cpu_op" if is_torch else None) for kind in OpKind], object)
     flow = ("enqueue_to_dequeue", "async_task_queue") if is_torch else ("mindspore_to_self", "async_mindspore")
     for ops in store.ops.in_order(store.queue_ops, store.pauses, store.frames, spans=spans):
-        start, names = ops["start"] + shift, store.strings.texts(ops["name"])
-        args = _torch_args(store, ops) if is_torch else stored_args(store, ops["detail"])
-        cats = categories[ops["kind"]].tolist()
-        tids = process.slices("Thread {}", ops["thread"], start, ops["end"] + shift, names, args, cats)
+        start, about = ops["start"] + shift, _about_ops(store, ops, is_torch)
+        tids = process.draw("Thread {}", ops["thread"], start, ops["end"] + shift, *about)
         receives = np.flatnonzero((ops["flow"] >= 0) & (ops["kind"] != OpKind.SEND) & (ops["kind"] != OpKind.ENQUEUE))
         senders, sender = senders_of(store, ops.take(receives))
         source = process.pid, column_at(senders, "thread", sender, 0), column_at(senders, "start", sender, 0) + shift
@@ -40,19 +39,33 @@ def framework_layer(store: Store, process: Process, is_torch: bool, shift: int, 
         yield
 
 
-def _torch_args(store: Store, ops: Array) -> list[object]:
-    def args(detail: int, number: int, forward_thread: int) -> object:
-        pairing = {"Sequence number": number, "Fwd thread id": forward_thread} if number >= 0 else {}
-        return store.strings.fields(detail) | pairing or None
+def _about_ops(store: Store, ops: Array, is_torch: bool) -> list[Array]:
+    """torch pairs an op with its backward one by numbers, which go last among the arguments."""
+    strings, is_paired = store.strings, (ops["number"] >= 0) & (ops["kind"] != OpKind.MARK) & is_torch
 
-    numbers = np.where(ops["kind"] == OpKind.MARK, -1, ops["number"])
-    found: list[object] = map_distinct(args, object, ops["detail"], numbers, ops["forward_thread"]).tolist()
-    return found
+    def describe(name: int, detail: int, kind: int, paired: bool) -> bytes:
+        head = members({"name": strings[name], "cat": _CATEGORIES.get(OpKind(kind), "cpu_op" if is_torch else None)})
+        args = strings[detail].encode()
+        if paired:
+            args = args[:-1] + b"," if detail else b"{"
+        return head + b',"args":' * bool(args) + args
+
+    about = [map_distinct(describe, object, ops["name"], ops["detail"], ops["kind"], is_paired)]
+    if len(paired := pick(ops, is_paired)):
+        numbers = (
+            b'"Sequence number":',
+            Number(paired["number"]),
+            b',"Fwd thread id":',
+            Number(paired["forward_thread"]),
+        )
+        about.append(np.full(len(ops), b"", object))
+        about[1][is_paired] = each_line(len(paired), *numbers, b"}")
+    return about
 
 
 def cpu_layer(store: Store, process: Process, scopes: Scopes, spans: Spans) -> Iterator[None]:
     for rows in store.cpu_kernels.in_order(spans=spans):
-        process.slices("Thread {}", rows["thread"], rows["start"], rows["end"], store.strings.texts(rows["name"]))
+        process.draw("Thread {}", rows["thread"], rows["start"], rows["end"], described(store, rows))
         scopes.add(rows["start"], rows["end"], rows["name"], np.zeros_like(rows["name"]))
         yield
     scopes.finish()
@@ -64,8 +77,7 @@ def cann_layer(store: Store, process: Process, level: int, spans: Spans) -> Iter
             rows = pick(
                 rows, map_distinct(lambda name: not store.strings[name].startswith("Runtime@"), bool, rows["name"])
             )
-        names, args = store.strings.texts(rows["name"]), stored_args(store, rows["detail"])
-        process.slices("Thread {}", rows["thread"], rows["start"], rows["end"], names, args)
+        process.draw("Thread {}", rows["thread"], rows["start"], rows["end"], described(store, rows))
         yield
     yield from annotations(store, process, store.annotations.in_order(spans=spans), "mstx")
 

@@ -15,6 +15,7 @@ import numpy as np
 from ..columns import Array
 from ..inbox import Inbox, Piece
 from ..problems import Damage
+from .byte_slices import distinct_slices, unaligned
 
 HEADER = struct.Struct("<HI")
 _HEADER_FIELDS = np.dtype([("type", "<u2"), ("size", "<u4")])
@@ -83,12 +84,6 @@ def _record_end(data: bytes, position: int, layout: Layout, strict: bool) -> int
     return end
 
 
-def _unaligned(data: bytes, dtype: np.dtype[Any], positions: Array) -> Array:
-    count = max(0, len(data) - dtype.itemsize + 1)
-    found: Array = np.ndarray((count,), f"V{dtype.itemsize}", data, strides=(1,))[positions]
-    return found.view(dtype)
-
-
 def _candidates(data: bytes, layout: Layout) -> tuple[Array, Array]:
     """The starts and ends of whatever has a record's type, a possible length and the usual first field."""
     raw = np.frombuffer(data, np.uint8)
@@ -97,7 +92,7 @@ def _candidates(data: bytes, layout: Layout) -> tuple[Array, Array]:
     else:
         starts = np.flatnonzero(raw[HEADER.size + layout.fixed_bytes :] == layout.first_field)
     starts = starts[raw[starts] == layout.record_type]
-    headers = _unaligned(data, _HEADER_FIELDS, starts)
+    headers = unaligned(data, _HEADER_FIELDS, starts)
     size = headers["size"].astype(np.int64)
     sound = (headers["type"] == layout.record_type) & (size > layout.fixed_bytes - is_bare) & (size <= layout.max_bytes)
     return starts[sound], (starts + HEADER.size + size)[sound]
@@ -172,12 +167,12 @@ class TlvReader(Generic[L]):
         if piece is None and self._carry and not self._searching:
             self._report(0, Damage.TORN_TAIL, f"the file ends {len(self._carry)} bytes into a record")
         self._inbox.skip(len(self._carry) if piece is None else 0)
-        return _unaligned(data, layout.varying, starts + HEADER.size), self._meanings.rows()[meanings], offsets
+        return unaligned(data, layout.varying, starts + HEADER.size), self._meanings.rows()[meanings], offsets
 
     def report_bad_times(self, offsets: Array) -> None:
         """Of records that `read` just gave."""
         if len(offsets):
-            sizes = _unaligned(self._latest.data, _HEADER_FIELDS, offsets - self._latest.offset)["size"]
+            sizes = unaligned(self._latest.data, _HEADER_FIELDS, offsets - self._latest.offset)["size"]
             self._inbox.report_bad_times(self._inbox.name, offsets, int(sizes.sum()) + HEADER.size * len(sizes))
 
     def _detect(self, data: bytes, final: bool) -> L | None:
@@ -208,8 +203,8 @@ class TlvReader(Generic[L]):
         # Only records that lead straight to the next one are parsed, so no byte is looked at twice.
         linked = np.flatnonzero(ends[:-1] == starts[1:])
         meanings = np.full(len(starts), -1)
-        tails = map(data.__getitem__, map(slice, (starts[linked] + skip).tolist(), ends[linked].tolist()))
-        meanings[linked] = np.fromiter(map(known.__getitem__, tails), np.int64, len(linked))
+        tails, alike = distinct_slices(data, starts[linked] + skip, ends[linked])
+        meanings[linked] = np.fromiter(map(known.__getitem__, tails), np.int64)[alike]
         breaks = np.flatnonzero(meanings < 0)
 
         runs: list[tuple[Any, Any]] = [(starts[:0], meanings[:0])]

@@ -22,6 +22,7 @@ def write_memory_record(output: Output) -> Iterator[None]:
             if len(rows := pick(rows, output.holds(rows["start"]))):
                 amounts = (np.maximum(rows[total], 0) if is_mindspore else rows[total] for total in TOTALS)
                 write(
+                    len(rows),
                     spell.names(rows["name"]),
                     spell.microseconds(rows["start"], not is_mindspore, memory.clock.timed),
                     *(spell.amounts(amount, MINDSPORE_MB if is_mindspore else MB) for amount in amounts),

@@ -16,6 +16,7 @@ def write_npu_module_mem(output: Output) -> Iterator[None]:
         for rows in output.store.memory.modules():
             rows = pick(rows, output.holds(rows["start"]))
             write(
+                len(rows),
                 spell.numbers(rows["device"]),
                 spell.names(rows["name"]),
                 spell.microseconds(rows["start"]),

@@ -33,6 +33,7 @@ def write_operator_memory(output: Output) -> Iterator[None]:
                 durations = (np.where(end < NEVER, end - rows["start"], NEVER) for end in ends)
                 timed = is_ge or memory.clock.timed
                 write(
+                    len(rows),
                     spell.names(rows["name"], GE_PREFIX * is_ge),
                     spell.amounts(rows["size"], KB),
                     *(spell.microseconds(ns, is_torch, timed) for ns in (rows["start"], *ends, *durations)),

@@ -175,9 +175,9 @@ class HostRecords:
         lows, highs = zip(self.calls.extent(), self.frames.extent(), strict=True)
         return min(lows), max(highs)
 
-    def named_calls(self, near: Spans) -> Iterator[Array]:
+    def named_calls(self, near: Spans | None) -> Iterator[Array]:
         """Those that start in these spans of Unix time, to within a tick."""
-        ticks = [(self.clock.to_ticks(low), self.clock.to_ticks(high)) for low, high in near]
+        ticks = near and [(self.clock.to_ticks(low), self.clock.to_ticks(high)) for low, high in near]
         for calls in self.calls.in_order(self.frames, spans=ticks):
             spans = convert(calls, SPAN)
             spans["start"], spans["end"] = self.clock.to_ns(calls["start"]), self.clock.to_ns(calls["end"])
