@@ -1,10 +1,11 @@
 """Puts the layers together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
 from ...stream.clock import Clock
-from ...stream.columns import NEVER, SECOND
+from ...stream.columns import NEVER, SECOND, Array
+from ...stream.table import Spans
 from ..output import Output
 from .device_layers import DeviceLayers, Hosts
 from .events import Events, Process
@@ -18,6 +19,9 @@ _ON_GPU = {"CANN": "CUDA", "Ascend Hardware": "GPU", "HCCL": "NCCL"}
 DAY_NS = 86_400 * SECOND
 # No thread id gets this high, and a viewer takes a thread with the process's id as its main.
 PIDS_PER_LAYER = 100_000_000
+SIDES = "host", "device"  # what a trace may leave out. The collectives are always there
+
+MakeProcess = Callable[[int, int, str, str], Process]  # from a place in LAYERS, a device, a name and a label
 
 
 class Layers:
@@ -33,6 +37,11 @@ class Layers:
         dated = [store.cpu_kernels, store.annotations, *(timeline.tasks for timeline in store.devices.values())]
         firsts = [table.extent()[0] for table in dated] + [self._first_op] * self._is_aligned
         self._first = min(*firsts, engine.call_extent[0])
+        self._shift = 0 if self._is_aligned else (self._first if self._first < NEVER else 0) - self._first_op
+        lasts = [table.extent()[1] for table in dated] + [engine.call_extent[1]]
+        if self._first_op < NEVER and self._clock.timed:
+            lasts += (table.extent()[1] + self._shift for table in (store.ops, store.queue_ops) if len(table))
+        self.extent = self._first if self._first < NEVER else 0, max(0, *lasts)  # of the times in the trace
         self._devices = {
             device: DeviceLayers(store, timeline, engine.steps[device].table, self._is_torch)
             for device, timeline in sorted(store.devices.items())
@@ -42,33 +51,50 @@ class Layers:
         for layers in self._devices.values():
             yield from layers.measure()
 
+    def collectives(self, device: int) -> Iterator[Array]:
+        """In order, with the times that they have in the trace."""
+        return map(self._devices[device]._shifted, self._store.devices[device].collectives.in_order())
+
     def write(self, file: IO[bytes], part: Part) -> Iterator[None]:
-        store, options, first = self._store, self._options, self._first
+        options, first = self._options, self._first
         base = first // DAY_NS * DAY_NS if first < NEVER else None
         events = Events(file, base, options.trace_format == "vendor", options.indent, part.host)
 
-        def process(layer: str, label: str, device: int = 0) -> Process:
-            pid = (LAYERS.index(layer) + 1) * PIDS_PER_LAYER + device
-            return Process(events, pid, self._names.get(layer, layer), label)
+        def make(place: int, device: int, name: str, label: str) -> Process:
+            return Process(events, (place + 1) * PIDS_PER_LAYER + device, name, label)
 
-        framework = process(
-            "MindSpore", "CPU" + ", not aligned with the other layers" * (not self._is_aligned and first < NEVER)
-        )
-        cann, scope_layer = process("CANN", "CPU"), process("Scope Layer", "")
-        if self._clock.timed:
-            shift = 0 if self._is_aligned else (first if first < NEVER else 0) - self._first_op
-            yield from framework_layer(store, framework, self._is_torch, shift, part.host)
-        yield from cpu_layer(store, process("CPU OP", "CPU"), Scopes(scope_layer, store.strings, "CPU", 1), part.host)
-        yield from cann_layer(store, cann, options.level, part.host)
-        hosts = Hosts(cann if options.level and store.call_count else None, framework if self._is_aligned else None)
-        for device, layers in self._devices.items():
-            label, spans = f"{'GPU' if store.dialect.is_gpu else 'NPU'} {device}", part.devices[device]
-            scopes = Scopes(scope_layer, store.strings, label, 1 + (device + 1) * MAX_DEPTH)
-            yield from layers.hardware(process("Ascend Hardware", label, device), hosts, scopes, spans)
-            yield from layers.collectives(hccl := process("HCCL", label, device), hosts, spans)
-            if options.level:
-                yield from layers.transfers(hccl, spans)
-            yield from layers.overlap(process("Overlap Analysis", label, device), spans)
-        yield from memory_layer(store, process("Memory", ""))
+        yield from self.draw(make, part)
         events.close()
         yield
+
+    def draw(self, make: MakeProcess, part: Part, shown: Collection[str] = SIDES) -> Iterator[None]:
+        """Writes to processes of the caller's making, so that one file can take many captures."""
+        store, level = self._store, self._options.level
+
+        def process(layer: str, label: str, device: int = 0) -> Process:
+            return make(LAYERS.index(layer), device, self._names.get(layer, layer), label)
+
+        scope_layer, hosts = process("Scope Layer", ""), Hosts(None, None)
+        if "host" in shown:
+            label = "CPU" + ", not aligned with the other layers" * (not self._is_aligned and self._first < NEVER)
+            framework, cann = process("MindSpore", label), process("CANN", "CPU")
+            yield from self._host(framework, process("CPU OP", "CPU"), cann, scope_layer, part.host)
+            hosts = Hosts(cann if level and store.call_count else None, framework if self._is_aligned else None)
+        for device, layers in self._devices.items():
+            label, spans = f"{'GPU' if store.dialect.is_gpu else 'NPU'} {device}", part.devices[device]
+            if "device" in shown:
+                scopes = Scopes(scope_layer, store.strings, label, 1 + (device + 1) * MAX_DEPTH)
+                yield from layers.hardware(process("Ascend Hardware", label, device), hosts, scopes, spans)
+            yield from layers.collectives(hccl := process("HCCL", label, device), hosts, spans)
+            if "device" in shown:
+                yield from layers.transfers(hccl, spans) if level else ()
+                yield from layers.overlap(process("Overlap Analysis", label, device), spans)
+        if "host" in shown:
+            yield from memory_layer(store, process("Memory", ""))
+
+    def _host(self, framework: Process, cpu: Process, cann: Process, scopes: Process, spans: Spans) -> Iterator[None]:
+        store = self._store
+        if self._clock.timed:
+            yield from framework_layer(store, framework, self._is_torch, self._shift, spans)
+        yield from cpu_layer(store, cpu, Scopes(scopes, store.strings, "CPU", 1), spans)
+        yield from cann_layer(store, cann, self._options.level, spans)

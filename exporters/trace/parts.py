@@ -31,7 +31,7 @@ class Stretches:
         self._host_tables = store.ops, store.queue_ops, store.frames, store.cpu_kernels
         self._tasks = {device: timeline.tasks for device, timeline in store.devices.items()}
         steps = {device: each.table.between(NO_TIME, NEVER) for device, each in engine.steps.items()}
-        leading = max(steps.values(), key=len, default=np.zeros(0, STEP))
+        self.steps = leading = max(steps.values(), key=len, default=np.zeros(0, STEP))
         if not len(leading):
             cuts = np.unique([cut for table in (*self._host_tables, *self._tasks.values()) for cut in table.cuts()])
             self._host = np.array([NO_TIME + 1, *cuts.tolist(), NEVER])

@@ -67,8 +67,8 @@ class Control:
             ("collectionDateBegin", "collectionDateEnd", "collectionTimeBegin", "collectionTimeEnd"), ""
         )
         content["clockMonotonicRaw"] = str(self._clock.monotonic(at // US * US))
-        content[f"collectionDate{side}"] = _date(at).strftime("%Y-%m-%d %H:%M:%S.%f")
-        content[f"collectionTime{side}"] = str(at // US)
+        content[f"collectionDate{side}"] = _date(self._clock.wall(at)).strftime("%Y-%m-%d %H:%M:%S.%f")
+        content[f"collectionTime{side}"] = str(self._clock.wall(at) // US)
         path = f"{self.device_folder}/{name}.{self.device}" if on_device else f"{self.host_folder}/{name}"
         return _with_done(at, path, msgspec.json.encode(content, order="sorted"))
 
@@ -143,7 +143,7 @@ class Control:
                 "start_cnt": clock.host(self._opened),
                 "start_monotonic": clock.monotonic(self._opened),
             },
-            "end_info": {"collectionTimeEnd": at, "MonotonicTimeEnd": clock.monotonic(at)},
+            "end_info": {"collectionTimeEnd": clock.wall(at), "MonotonicTimeEnd": clock.monotonic(at)},
             "cann_version": "8.5.0",
             "rank_id": self._rank,
         }

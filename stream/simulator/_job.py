@@ -53,6 +53,10 @@ class Job:
     """Step n's mark ends only when the device has finished step `n - run_ahead`."""
     skew_ns: int = 0
     """Device times appear this much too early."""
+    clock_skew_ns: int = 0
+    """Each rank's wall clock is wrong by its own amount, of up to this much either way."""
+    clock_drift_ppm: int = 0
+    """The same for the speed of its counters."""
     details: bool = False
     """Shapes, dtypes, stacks, flops and custom info in the framework's records."""
     mstx: bool = False

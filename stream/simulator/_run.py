@@ -26,12 +26,14 @@ _at = attrgetter("at_ns")
 def simulate(job: Job) -> Iterator[Write | TrueStep]:
     """Every write of the job's profilers and every recorded step, by `at_ns`. The same job gives the same bytes."""
     opened = job.start_ns // US * US
-    clock = Clock(opened - _UPTIME, CHIPS[job.chip].mhz, grain(job.skew_ns))
+    boot = opened - _UPTIME
     programs = [program(job, rank) for rank in range(job.ranks)]
     random = Random(job.seed)
     shortest = 0
     for window in range(job.windows) if job.windows else count():
-        ranks = [Rank(job, rank, ops, window, clock, opened) for rank, ops in enumerate(programs)]
+        ranks = [
+            Rank(job, rank, ops, window, _clock(job, rank, boot, opened), opened) for rank, ops in enumerate(programs)
+        ]
         pending: list[Write | TrueStep] = [write for rank in ranks for write in rank.start()]
         first = 1 + window * (job.steps + job.gap_steps)
         for step in range(first, first + job.steps):
@@ -51,6 +53,12 @@ def simulate(job: Job) -> Iterator[Write | TrueStep]:
             pending += rank.stop(first + job.steps)
         yield from sorted(pending, key=_at)
         opened = (max(rank.stopped for rank in ranks) + job.gap_steps * shortest) // US * US + US
+
+
+def _clock(job: Job, rank: int, boot: int, opened: int) -> Clock:
+    random = Random(f"{job.seed}/{rank}/clock")
+    ahead, fast = (round(random.uniform(-most, most)) for most in (job.clock_skew_ns // US, job.clock_drift_ppm))
+    return Clock(boot, CHIPS[job.chip].mhz, grain(job.skew_ns), ahead * US, fast, opened)
 
 
 def _step(ranks: list[Rank], step: int, faults: list[Fault]) -> None:

@@ -1,0 +1,68 @@
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ._options import EXISTING, config_from, config_option, counter_mhz_option, explained, finite
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=EXISTING)
+@click.option(
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    metavar="FILE",
+    help="The trace, zipped if its name ends in .gz. The table of collectives goes beside it.",
+)
+@click.option("--steps", metavar="3,5-7", help="Only these steps.  [default: as many as fit]")
+@click.option(
+    "--layers",
+    type=click.Choice(["all", "device", "collectives"], case_sensitive=False),
+    help="How much the trace shows.  [default: as much as fits]",
+)
+@click.option(
+    "--max-trace-mb",
+    type=click.FloatRange(0, 10**9, min_open=True),
+    callback=finite,
+    metavar="MB",
+    help="The size that steps and layers are to fit.  [default: 500]",
+)
+@click.option(
+    "--max-skew",
+    type=click.FloatRange(0, 10**7, min_open=True),
+    default=1.0,
+    callback=finite,
+    metavar="SECONDS",
+    help="The most that two ranks' clocks may differ.  [default: 1]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object.")
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Read this many captures at once.  [default: up to 4]",
+)
+@counter_mhz_option
+@config_option
+def merge(
+    paths: tuple[Path, ...],
+    output: Path,
+    layers: str | None,
+    max_skew: float,
+    as_json: bool,
+    jobs: int | None,
+    file: Path | None,
+    **options: Any,
+) -> None:
+    """Write one trace of the ranks under each PATH, on one clock, and say who waited for whom.
+
+    Exits with 1 if a capture is damaged or none is found.
+    """
+    from ..merging.command import Request, merge_paths
+
+    request = Request(paths, output, layers, round(max_skew * 10**9), jobs, as_json)
+    with explained():
+        sys.exit(0 if merge_paths(request, config_from(file, **options)) else 1)

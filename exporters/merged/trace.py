@@ -1,0 +1,82 @@
+"""One trace that takes the layers of capture after capture, each moved onto the common clock."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+from ...stream.alignment.links import Line
+from ...stream.columns import Array
+from ...stream.store import Store
+from ...stream.table import ALWAYS
+from ..trace.events import Ends, Events, Process
+from ..trace.layers import LAYERS, PIDS_PER_LAYER, Layers
+from ..trace.parts import Part, within
+
+DETAILS = {"all": ("host", "device"), "device": ("device",), "collectives": ()}
+
+
+class Place(NamedTuple):
+    """A rank's processes, which its windows share."""
+
+    number: int
+    title: str
+    label: str
+
+
+def estimated_bytes(store: Store, level: int) -> dict[str, int]:
+    """A whole capture's share of the trace, for each of DETAILS. The factors are those of real captures."""
+    timelines = store.devices.values()
+    tasks = sum(len(each.tasks) for each in timelines)
+    collectives = 200 * sum(len(each.collectives) for each in timelines)
+    device = 420 * tasks + 280 * sum(len(each.transfers) for each in timelines) * bool(level)
+    ranges = sum(map(len, (store.ops, store.queue_ops, store.frames, store.cpu_kernels)))
+    host = 220 * ranges + 400 * tasks + 130 * store.call_count * bool(level)
+    return {"all": collectives + device + host, "device": collectives + device, "collectives": collectives}
+
+
+class _Events(Events):
+    """A clock's offset goes into `base_ns`. Its drift stretches all times alike, so what nests still nests."""
+
+    line = Line()
+    chosen = ALWAYS  # in place of `host`, which would be set against the stretched times
+
+    def stretched(self, times: Array) -> Array:
+        return times + self.line.drift(times) if self.line.rate else times
+
+    def flows(self, name: str, category: str, source: Ends, target: Ends, wanted: Array, shift: int = 0) -> None:
+        wanted = wanted & within(source[2] - shift, self.chosen)
+        source, target = ((pid, tids, self.stretched(times)) for pid, tids, times in (source, target))
+        super().flows(name, category, source, target, wanted)
+
+
+class _Process(Process):
+    events: _Events
+
+    def slices(self, title: str, threads: Array, start: Array, end: Array, *rest: Any, **named: Any) -> Array:
+        return super().slices(title, threads, self.events.stretched(start), self.events.stretched(end), *rest, **named)
+
+    def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
+        kept = within(times, self.events.chosen)
+        super().counters(name, self.events.stretched(times[kept]), {key: each[kept] for key, each in values.items()})
+
+
+class MergedTrace:
+    """Times count from `base_ns`, or with None have no date. No capture has more than `most_devices`."""
+
+    def __init__(self, file: IO[bytes], base_ns: int | None, most_devices: int) -> None:
+        self._events, self._base_ns = _Events(file, base_ns, vendor=False), base_ns or 0
+        self._devices = max(1, most_devices)
+
+    def add(self, layers: Layers, part: Part, shown: Collection[str], line: Line, place: Place) -> Iterator[None]:
+        events, devices = self._events, sorted(part.devices)
+        events.base_ns, events.line, events.chosen = self._base_ns - line.offset, line, part.host
+
+        def make(layer: int, device: int, name: str, label: str) -> Process:
+            number = (place.number * len(LAYERS) + layer) * self._devices
+            number += devices.index(device) if device in devices else 0
+            labels = ", ".join(filter(None, (label, place.label)))
+            return _Process(events, PIDS_PER_LAYER + number, f"{place.title} {name}", labels)
+
+        return layers.draw(make, part, shown)
+
+    def close(self) -> None:
+        self._events.close()
