@@ -91,7 +91,7 @@ class Linker:
         error = fit.scatter
         if len(own) < FEWEST_PAIRS or set(ours["role"].tolist()) in ({Role.SEND}, {Role.RECEIVE}):
             # A steady lag of one side would not show. But neither can have ended before the other began.
-            error += int(np.maximum(ours["end"] - ours["start"], theirs["end"] - theirs["start"]).min())
+            error += max(int((each["end"] - each["start"]).min()) for each in (ours, theirs))
         edges = *one.span, *(edge - fit.line.offset for edge in other.span)
         reach = max(abs(edge - fit.line.origin) for edge in edges)
         error += round(fit.rate_error * reach) + first.doubt
