@@ -14,6 +14,13 @@ from .table import Table
 OWNED = columns(i8="first last lead tasks work kernels linked lost unfinished first_launch last_launch opening closing")
 
 
+def asking_marks(store: Store, rows: Array, known: Origins) -> Array:
+    """The index of the host mark in which each task was asked for, or else launched. -1 if there is none."""
+    around = store.marks.containing(np.concatenate((known.time, rows["launch"])))
+    found = mark_at(around, known.time)
+    return column_at(around, "index", np.where(found >= 0, found, mark_at(around, rows["launch"])), -1)
+
+
 class Ownership:
     """Host marks own what they launched up to `until`. The device's own marks own what starts in them."""
 
@@ -45,12 +52,9 @@ class Ownership:
                 yield pick(rows, owner >= 0), owner[owner >= 0], None
             return
         for rows in table.overlapping(low, self._until, "launch"):
-            time, thread = origins(self._store, rows)
+            time, thread = known = origins(self._store, rows)
             # An earlier mark may have asked for what was launched during these.
-            around = self._store.marks.containing(np.concatenate((time, rows["launch"])))
-            found = mark_at(around, time)
-            found = np.where(found >= 0, found, mark_at(around, rows["launch"]))
-            owner = column_at(around, "index", found, -1) - marks["index"][0]
+            owner = asking_marks(self._store, rows, known) - marks["index"][0]
             own = (owner >= 0) & (owner < len(marks))
             yield pick(rows, own), owner[own], Origins(time[own], thread[own])
 
