@@ -1,4 +1,4 @@
-"""Carries what a capture's readings find into the series, the daemon's own figures and the log."""
+"""Carries what a capture's readings find into the series, the history, the daemon's own figures and the log."""
 
 import logging
 import time
@@ -33,6 +33,7 @@ class Counting:
         self._series: dict[int | None, Series] = {}
         self._records: Counter[str] = Counter()
         self._bytes = 0
+        self._kernels_done: dict[int, int] = {}
 
     @property
     def is_old(self) -> bool:
@@ -40,7 +41,7 @@ class Counting:
         return bool(self._old_bytes) and (self._is_first_pass or self._bytes <= self._old_bytes)
 
     def begin_reading(self) -> None:
-        self._records, self._bytes = Counter(), 0
+        self._records, self._bytes, self._kernels_done = Counter(), 0, {}
         self.ledger.begin_reading()
 
     def end_reading(self) -> None:
@@ -64,7 +65,7 @@ class Counting:
                 if isinstance(found, Tally):
                     self.ledger.count_tally(series, found)
                 else:
-                    self.ledger.count_step(series, found, self._arrival(reading, found))
+                    self._count_step(reading, series, found)
                 self._registry.changed(series)
                 self.on_change()
         self._identify(reading)
@@ -72,6 +73,8 @@ class Counting:
         self._describe_series(reading)
         self._report_problems(reading)
         self._is_first_pass = False
+        if history := self._registry.history:
+            yield from history.queue_kernels(reading, self._kernels_done)
 
     def warn_once(self, reading: Reading, note: str) -> None:
         if note not in self.ledger.logged:
@@ -79,9 +82,11 @@ class Counting:
                 self.ledger.logged.add(note)
             log.warning("%s: %s", reading.source.folder, note)
 
-    def _arrival(self, reading: Reading, finished: Finished) -> Arrival:
+    def _count_step(self, reading: Reading, series: Series, finished: Finished) -> None:
         is_old = self.is_old or bool(finished.links and finished.links.start < self._old_until)
-        return Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old)
+        arrival = Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old)
+        if self.ledger.count_step(series, finished, arrival) and (history := self._registry.history):
+            history.add_step(reading, series, finished, is_old)
 
     def _identify(self, reading: Reading) -> None:
         """A job that is run again may put a new capture at the same path."""

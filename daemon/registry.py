@@ -15,8 +15,10 @@ from ..exporters.labels import Labels
 from ..exporters.metrics import DaemonFigures
 from ..exporters.saved_series import SavedSeries
 from ..exporters.series import Series
-from .config import Config
+from .config import Config, ConfigError
+from .history.live import LiveHistory
 from .state import Owned, SavedCapture, StateFile
+from .text import describe
 
 log = logging.getLogger(__name__)
 
@@ -62,18 +64,21 @@ class Registry:
         self.series: dict[Labels, Series] = {}
         self.figures = DaemonFigures(version("stepwatch"))
         self.config, self.state = config, state
+        self.history = LiveHistory(config) if config.history else None
+        self._history_config = config
         self._writers: dict[Labels, Writer] = {}
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
+        self._process_of: dict[Labels, tuple[Labels, int | None]] = {}  # its inverse
         self._changed: set[Labels] = set()
         self._changed_captures: dict[Path, Callable[[], SavedCapture] | None] = {}
-        for owned in state.series():
+        for owned in state.take_series():
             labels = owned.series.labels
             self.series[labels] = Series(labels, config.window_steps, config.quiet_seconds)
             owned.series.restore(self.series[labels])
             self._writers[labels] = Writer(owned.pid, is_local=False, is_recording=False)
             self._touched[labels] = time.monotonic() - max(0, time.time() - owned.touched_at)
-            self._by_process[owned.wanted, owned.pid] = labels
+            self._assign(labels, owned.wanted, owned.pid)
 
     def changed(self, series: Series) -> None:
         self._changed.add(series.labels)
@@ -90,9 +95,10 @@ class Registry:
         with self.lock:
             if not (self._changed or self._changed_captures):
                 return
-            wanted = {labels: own for (own, _), labels in self._by_process.items()}
-            series = {labels: self._owned(labels, wanted.get(labels, labels)) for labels in self._changed}
+            series = {labels: self._owned(labels) for labels in self._changed}
             try:
+                if self.history:
+                    self.history.queue_steps()
                 self.state.save(series, {key: saved and saved() for key, saved in self._changed_captures.items()})
             except sqlite3.Error as error:
                 if not self.figures.state_is_unsaved:
@@ -104,35 +110,37 @@ class Registry:
 
     def close(self) -> None:
         self.save()
+        if self.history:
+            self.history.close()
 
-    def _owned(self, labels: Labels, wanted: Labels) -> Owned | None:
+    def _owned(self, labels: Labels) -> Owned | None:
         if labels not in self.series:
             return None
         touched_at = time.time() - (time.monotonic() - self._touched.get(labels, time.monotonic()))
+        wanted, _ = self._process_of.get(labels, (labels, None))
         return Owned(SavedSeries.of(self.series[labels]), wanted, self._writers[labels].pid, touched_at)
 
     def claim(self, wanted: Labels, writer: Writer) -> Series:
         """The series that this process had, or else the first that no live process has."""
         with self.lock:
-            return self._claim(wanted, writer)
-
-    def _claim(self, wanted: Labels, writer: Writer) -> Series:
-        labels = self._by_process.get((wanted, writer.pid))
-        if labels is None or writer.pid is None:
-            suffixed = (wanted._replace(worker=f"{wanted.worker}-{n}") if n > 1 else wanted for n in count(1))
-            labels = next(each for each in suffixed if each not in self._writers or not self._writers[each].is_live())
-            self._release(labels)
-            self._by_process[wanted, writer.pid] = labels
-        previous, self._writers[labels] = self._writers.get(labels), writer
-        if labels not in self.series:
-            self.series[labels] = Series(labels, self.config.window_steps, self.config.quiet_seconds)
-        if previous and previous.pid != writer.pid:
-            self.series[labels].restart()
-        if previous is not writer:
-            self.series[labels].activity.begin_window(writer.is_local or None)
-        self._changed.add(labels)
-        self.touch(self.series[labels])
-        return self.series[labels]
+            labels = self._by_process.get((wanted, writer.pid))
+            if labels is None or writer.pid is None:
+                suffixed = (wanted._replace(worker=f"{wanted.worker}-{n}") if n > 1 else wanted for n in count(1))
+                labels = next(
+                    each for each in suffixed if not (each in self._writers and self._writers[each].is_live())
+                )
+                self._assign(labels, wanted, writer.pid)
+            previous, self._writers[labels] = self._writers.get(labels), writer
+            if labels not in self.series:
+                self.series[labels] = Series(labels, self.config.window_steps, self.config.quiet_seconds)
+            series = self.series[labels]
+            if previous and previous.pid != writer.pid:
+                series.restart()
+            if previous is not writer:
+                series.activity.begin_window(writer.is_local or None)
+            self._changed.add(labels)
+            self.touch(series)
+            return series
 
     def touch(self, series: Series) -> None:
         self._touched[series.labels] = time.monotonic()
@@ -142,17 +150,40 @@ class Registry:
             self._drop(series.labels)
 
     def keep_house(self) -> None:
-        """Notices the processes that have ended, and forgets the runs that have long been silent."""
+        """Notices the processes that have ended, and forgets the runs that have long been silent. Tends the history."""
         for labels, writer in self._writers.items():
             if (activity := self.series[labels].activity).is_running:
                 activity.is_running = writer.is_live()
         cutoff = time.monotonic() - self.config.forget_seconds
         for labels in [labels for labels, touched in self._touched.items() if touched < cutoff]:
             self._drop(labels)
+        if self.config is not self._history_config:
+            self._history_config = self.config
+            self._reconfigure_history()
+        if self.history:
+            self.history.keep_house()
+
+    def _reconfigure_history(self) -> None:
+        try:
+            if self.history and self.config.history:
+                self.history.config = self.config
+            elif self.config.history:
+                self.history = LiveHistory(self.config)
+            elif history := self.history:
+                with self.lock:
+                    history.queue_steps()
+                    self.history = None
+                history.close()
+        except (ConfigError, OSError, sqlite3.Error) as error:
+            log.error("the history stays as it was: %s", describe(error))
+
+    def _assign(self, labels: Labels, wanted: Labels, pid: int | None) -> None:
+        self._release(labels)
+        self._by_process[wanted, pid], self._process_of[labels] = labels, (wanted, pid)
 
     def _release(self, labels: Labels) -> None:
-        if labels in self._writers:
-            self._by_process = {key: own for key, own in self._by_process.items() if own != labels}
+        if (process := self._process_of.pop(labels, None)) and self._by_process.get(process) == labels:
+            del self._by_process[process]
 
     def _drop(self, labels: Labels) -> None:
         with self.lock:

@@ -1,7 +1,6 @@
 """What outlasts the process: one SQLite file, in which series and captures change together or not at all."""
 
 import fcntl
-import logging
 import os
 import sqlite3
 import time
@@ -13,23 +12,19 @@ import msgspec
 
 from ..exporters.labels import Labels
 from ..exporters.saved_series import SavedSeries
-from .config import ConfigError
+from .database import Format, open_database
 from .ledger import Ledger
-
-log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
 FILE, LOCK = "state.db", "lock"
 GONE_SECONDS = 30 * 86_400  # a capture that is out of sight may be on a file system that is not mounted
-_SCHEMA = f"""
-    BEGIN;
+_SCHEMA = """
     CREATE TABLE series (labels BLOB PRIMARY KEY, saved BLOB NOT NULL);
     CREATE TABLE captures (key BLOB PRIMARY KEY, name TEXT NOT NULL, gone_at REAL, saved BLOB NOT NULL);
     CREATE INDEX by_name ON captures (name);
     CREATE INDEX by_gone ON captures (gone_at);
-    PRAGMA user_version = {STATE_VERSION};
-    COMMIT;
 """
+_FORMAT = Format(STATE_VERSION, _SCHEMA, "every capture will be read again")
 
 
 class Owned(msgspec.Struct):
@@ -65,26 +60,16 @@ class StateFile:
     """Any thread may use it, but only one at a time."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE
-        try:
-            self._db = self._open()
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
-                raise OSError(0, f"the state cannot be opened: {error}", str(self._path)) from None
-            aside = self._path.with_name(f"{FILE}.damaged-{time.strftime('%Y%m%d%H%M%S')}")
-            for end in ("", "-wal"):
-                if (part := Path(f"{self._path}{end}")).exists():
-                    part.rename(f"{aside}{end}")
-            log.error(
-                "%s is damaged (%s). It is now %s, and every capture will be read again", self._path, error, aside
-            )
-            self._db = self._open()
+        self._series: list[Owned] = []
+        self._db = open_database(folder / FILE, _FORMAT, self._load)
 
     def close(self) -> None:
         self._db.close()
 
-    def series(self) -> list[Owned]:
-        return _series_in(self._db)
+    def take_series(self) -> list[Owned]:
+        """As they were when the file was opened. Only the first call gets them."""
+        series, self._series = self._series, []
+        return series
 
     def capture(self, key: Path) -> SavedCapture | None:
         row = self._db.execute("SELECT saved FROM captures WHERE key = ?", (os.fsencode(key),)).fetchone()
@@ -103,8 +88,10 @@ class StateFile:
         encode, now = msgspec.json.encode, time.time()
         with self._db as db:
             for labels, owned in series.items():
-                db.execute("DELETE FROM series WHERE labels = ?", (encode(labels),))
-                db.executemany("INSERT INTO series VALUES (?, ?)", [(encode(labels), encode(owned))] if owned else [])
+                if owned:
+                    db.execute("REPLACE INTO series VALUES (?, ?)", (encode(labels), encode(owned)))
+                else:
+                    db.execute("DELETE FROM series WHERE labels = ?", (encode(labels),))
             for key, saved in captures.items():
                 if saved:
                     row = os.fsencode(key), saved.name, encode(saved)
@@ -116,32 +103,12 @@ class StateFile:
         with self._db as db:
             db.execute("DELETE FROM captures WHERE gone_at < ?", (time.time() - GONE_SECONDS,))
 
-    def _open(self) -> sqlite3.Connection:
-        os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-        db = sqlite3.connect(self._path, check_same_thread=False)
-        try:
-            # With no other reader, the log needs no shared memory, which NFS lacks. A commit waits for no disk.
-            db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            db.execute("PRAGMA cache_size = -256")
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > STATE_VERSION:
-                raise ConfigError(
-                    f"{self._path} is from a later stepwatch (state version {version}): use that, or move it away"
-                )
-            if not version:
-                db.executescript(_SCHEMA)
-            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise sqlite3.DatabaseError(verdict)
-            _series_in(db)
-            for (saved,) in db.execute("SELECT CAST(saved AS BLOB) FROM captures"):
-                msgspec.json.decode(saved, type=SavedCapture)
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-
-def _series_in(db: sqlite3.Connection) -> list[Owned]:
-    return [msgspec.json.decode(saved, type=Owned) for (saved,) in db.execute("SELECT CAST(saved AS BLOB) FROM series")]
+    def _load(self, db: sqlite3.Connection) -> None:
+        """Decodes every row, so that damage shows now and not in the middle of counting."""
+        for (saved,) in db.execute("SELECT CAST(saved AS BLOB) FROM captures"):
+            msgspec.json.decode(saved, type=SavedCapture)
+        rows = db.execute("SELECT CAST(saved AS BLOB) FROM series")
+        self._series = [msgspec.json.decode(saved, type=Owned) for (saved,) in rows]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..stream.baseline import figures_of
 from ..stream.columns import SECOND
-from ..stream.monitor import Monitor
+from ..stream.monitor import Monitor, Spike
 from ..stream.results import PHASES, Finished, Step
 from .activity import Activity
 from .labels import Labels, RankInfo
@@ -88,6 +88,11 @@ class Series:
         self.monitor.detector.restart()
         self.activity.restart()
         self._before_restart = self.steps, _size(self.last)
+
+    def spike_in(self, step: Step) -> Spike | None:
+        """Ask right after counting it."""
+        spikes = self.monitor.spikes
+        return spikes[-1] if spikes and spikes[-1].step is step else None
 
     def count(self, finished: Finished, arrival: Arrival) -> None:
         """Everything but the phase counters."""

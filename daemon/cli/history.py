@@ -1,0 +1,33 @@
+import sys
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from ..history.settings import HistorySettings
+from ._options import EXISTING, FOLDER, config_from, config_option, counter_mhz_option, explained
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=EXISTING)
+@click.option("--output", type=FOLDER, metavar="DIR", help="The history's folder.  [default: the config's]")
+@click.option("--kernels", is_flag=True, help="Write each kernel too.")
+@counter_mhz_option
+@config_option
+def history(
+    paths: tuple[Path, ...], output: str | None, kernels: bool, counter_mhz: float | None, file: Path | None
+) -> None:
+    """Add the steps and spikes of the captures under each PATH to a history in Parquet.
+
+    Rows that it has already are not added again. Exits with 1 if a capture is damaged or none is found, or if the
+    history cannot be written.
+    """
+    from ..history.command import write_history
+
+    with explained():
+        config = config_from(file, counter_mhz=counter_mhz)
+        if not (output or config.history):
+            raise click.UsageError("name the history's folder with --output, or give a config that has [history]")
+        settings = config.history or HistorySettings()
+        settings = replace(settings, path=output or settings.path, kernels=kernels or settings.kernels)
+        sys.exit(0 if write_history(paths, config.changed(history=settings)) else 1)

@@ -1,0 +1,127 @@
+"""The history in the daemon. The files are written by a thread of their own, so a slow disk holds up no metric."""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from math import inf
+
+from ...exporters.series import Series
+from ...stream.kernels import is_whole
+from ...stream.results import Finished
+from ..config import Config
+from ..disk import MB, NoRoom, require_room
+from ..judging import Judge
+from ..reading import Reading
+from ..text import describe
+from .layout import STEPS
+from .recorder import Recorder, history_folder
+
+log = logging.getLogger(__name__)
+
+MAX_UNQUEUED_ROWS = 200_000  # about 130 MB
+BACKLOG_SECONDS = 60  # with no old step for this long, the backlog is over
+CLOSE_SECONDS = 20  # what is not written by then waits for the next start
+RETRY_SECONDS = 30
+
+
+class LiveHistory:
+    """Hold the registry's lock for `add_step` and `queue_steps`."""
+
+    def __init__(self, config: Config) -> None:
+        folder = history_folder(config)
+        from .tables import of_records
+
+        of_records(STEPS, [])  # pyarrow's first use is slow, and must not fall between two steps
+        self.config = config
+        self._recorder = Recorder(config.state_folder)
+        self._old, self._old_at = Judge(), 0.0
+        self._is_dropping = False
+        self._errors: list[str] = []
+        self._flushed_at, self._deadline = -inf, inf
+        self._flusher: threading.Thread | None = None
+        log.info("history goes to %s", folder)
+
+    def add_step(self, reading: Reading, series: Series, finished: Finished, is_old: bool) -> None:
+        spike = series.spike_in(finished.step)
+        # A series judges no old step that a newer one has overtaken, so the backlog has baselines of its own.
+        if is_old:
+            has_baseline = bool(self._old.series_of(reading, finished.step.device).monitor.detector.normal)
+            own, self._old_at = self._old.judge(reading, finished), time.monotonic()
+            spike = own if has_baseline else own or spike
+        was_dropping, self._is_dropping = self._is_dropping, self._recorder.unqueued_rows >= MAX_UNQUEUED_ROWS
+        if not self._is_dropping:
+            self._recorder.add_step(reading, series.info, finished, spike)
+        elif not was_dropping:
+            log.error("steps are left out of the history until the state can be saved: `stepwatch history` adds them")
+
+    def queue_steps(self) -> None:
+        """It comes before each saving of the state, so that no step is counted there and missing here."""
+        self._recorder.queue_steps()
+
+    def queue_kernels(self, reading: Reading, done: dict[int, int]) -> Iterator[None]:
+        """`done` is how many of each device's steps this reading has queued the kernels of, or -1 for all.
+
+        Without room they wait in the spool. At the capture's end that fails it, so that it is read again later.
+        """
+        assert self.config.history
+        engine = reading.engine
+        for device, timeline in engine.store.devices.items() if self.config.history.kernels else ():
+            first, known = done.get(device, 0), len(engine.steps[device].table) if device in engine.steps else 0
+            if first < 0 or not (known > first or is_whole(timeline)):
+                continue
+            try:
+                self._require_room()
+                for _ in self._recorder.queue_kernels(reading, reading.rank_info, device, first):
+                    yield
+                    require_room(self.config.state_folder, round(self.config.min_free_mb * MB))
+            except (NoRoom, sqlite3.Error) as error:
+                if is_whole(timeline):
+                    raise NoRoom(0, f"its kernels wait for room in the history's queue: {describe(error)}") from None
+                return
+            done[device] = -1 if is_whole(timeline) else known
+
+    def keep_house(self) -> None:
+        assert self.config.history
+        now, pause = time.monotonic(), self.config.history.flush_seconds
+        if self._old.series and now - self._old_at > BACKLOG_SECONDS:
+            self._old = Judge()
+        pause = min(pause, RETRY_SECONDS) if self._errors else 0 if self._recorder.is_due else pause
+        if now - self._flushed_at >= pause and not (self._flusher and self._flusher.is_alive()):
+            self._begin_flush()
+
+    def close(self) -> None:
+        self._deadline = time.monotonic() + CLOSE_SECONDS
+        if self._has_flushed():
+            self._begin_flush()
+        if self._has_flushed():
+            self._recorder.close()
+
+    def _require_room(self) -> None:
+        assert self.config.history
+        require_room(self.config.state_folder, round(self.config.min_free_mb * MB))
+        if self._recorder.kernels.bytes > self.config.history.queue_mb * MB:
+            raise NoRoom(0, "it holds more than queue_mb")
+
+    def _has_flushed(self) -> bool:
+        if self._flusher:
+            self._flusher.join(max(0, self._deadline - time.monotonic()))
+        return not (self._flusher and self._flusher.is_alive())
+
+    def _begin_flush(self) -> None:
+        if self._recorder.steps.bytes or self._recorder.kernels.bytes:
+            self._flusher = threading.Thread(target=self._flush, name="history", daemon=True)
+            self._flusher.start()
+
+    def _flush(self) -> None:
+        self._flushed_at = time.monotonic()
+        try:
+            _, errors = self._recorder.flush(self.config, lambda: time.monotonic() < self._deadline)
+        except Exception as error:
+            errors = [describe(error)]
+        if errors and errors[:1] != self._errors[:1]:
+            log.error("the history cannot be written, and its rows wait in the state folder: %s", errors[0])
+        elif self._errors and not errors:
+            log.info("the history is being written again")
+        self._errors = errors

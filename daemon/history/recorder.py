@@ -1,0 +1,147 @@
+"""Takes steps, spikes and kernels through the queues into the files. The daemon and the command share it."""
+
+import sqlite3
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ...exporters.kernel_columns import kernel_columns
+from ...exporters.labels import RankInfo
+from ...stream.baseline import STEP
+from ...stream.joins import groups
+from ...stream.kernels import kernels
+from ...stream.monitor import Spike
+from ...stream.results import Finished
+from ..config import Config, ConfigError
+from ..discovery import enclosing_capture
+from ..disk import MB
+from ..reading import Reading
+from ..text import describe, text_of
+from .layout import DAY_NS, KERNELS, SPIKES, STEPS, Partition
+from .queue import Batch, Queue
+
+FLUSH_BYTES = 16 << 20  # so much in the queues need not wait for its time
+
+
+def history_folder(config: Config) -> Path:
+    """Raises ConfigError if the history cannot be kept there."""
+    if find_spec("pyarrow") is None:
+        raise ConfigError("history needs pyarrow: install stepwatch with its extra, as in pip install '.[history]'")
+    folder = Path((config.history and config.history.path) or config.state_folder / "history").resolve()
+    if inside := enclosing_capture(folder):
+        raise ConfigError(f"history is inside the capture {inside}, which is never written to")
+    return folder
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+def _source(reading: Reading, info: RankInfo) -> dict[str, object]:
+    source = reading.source
+    return {
+        "worker": reading.worker,
+        "rank": _number(info.rank),
+        "stage": _number(info.stage),
+        "framework": info.framework or None,
+        "capture": text_of(source.name),
+        "path": text_of(source.folder),
+        "pid": reading.pid,
+    }
+
+
+def _of_spike(spike: Spike) -> dict[str, object]:
+    normal = {f"normal_{'duration' if name == STEP else name}_ns": ns for name, ns in spike.normal.items()}
+    return normal | {
+        "period": spike.period,
+        "begins_regression": spike.begins_regression,
+        "signals": ",".join(spike.signals),
+        "phase": spike.explanation.phase,
+        "cause": spike.explanation.lines[0],
+        "explanation": "\n".join(spike.explanation.lines),
+    }
+
+
+class Recorder:
+    """`flush` may run beside the other methods. Kernels have their own queue, so that steps never wait for them."""
+
+    def __init__(self, queue_folder: Path) -> None:
+        self.steps, self.kernels = (Queue(queue_folder / f"history-{name}.db") for name in (STEPS, KERNELS))
+        self.unqueued_rows = 0
+        self._unqueued = defaultdict[Partition, list[bytes]](list)
+
+    def close(self) -> None:
+        self.steps.close()
+        self.kernels.close()
+
+    @property
+    def is_due(self) -> bool:
+        return self.steps.bytes + self.kernels.bytes > FLUSH_BYTES
+
+    def add_step(self, reading: Reading, info: RankInfo, finished: Finished, spike: Spike | None) -> None:
+        """It stays in memory until `queue_steps`."""
+        step = finished.step
+        record = _source(reading, info) | msgspec.structs.asdict(step) | {"first_in_window": finished.is_first}
+        day = None if step.start_ns is None else step.start_ns // DAY_NS
+        partition = Partition.of(STEPS, reading.named.run, day, reading.worker)
+        self._unqueued[partition].append(msgspec.json.encode(record))
+        if spike:
+            self._unqueued[partition._replace(table=SPIKES)].append(msgspec.json.encode(record | _of_spike(spike)))
+        self.unqueued_rows += 1
+
+    def queue_steps(self) -> None:
+        if self._unqueued:
+            waiting = self._unqueued.items()
+            self.steps.put(Batch(key, len(lines), zlib.compress(b"\n".join(lines), 1)) for key, lines in waiting)
+            self._unqueued.clear()
+            self.unqueued_rows = 0
+
+    def queue_kernels(self, reading: Reading, info: RankInfo, device: int, first_step: int = 0) -> Iterator[None]:
+        """Yields after each block."""
+        from .tables import of_kernels, packed
+
+        store, same = reading.engine.store, _source(reading, info) | {"device": device}
+        for rows in kernels(reading.engine, device, first_step):
+            is_dated = store.devices[device].dated
+            # By the device's own time, which no later reading changes.
+            for day, members in groups(rows["start"] // DAY_NS if is_dated else np.zeros(len(rows), np.int64)):
+                partition = Partition.of(KERNELS, reading.named.run, day if is_dated else None, reading.worker)
+                table = of_kernels(same, kernel_columns(store, device, rows.take(members)))
+                self.kernels.put([Batch(partition, len(members), packed(table))])
+            yield
+
+    def flush(self, config: Config, goes_on: Callable[[], bool] = lambda: True) -> tuple[dict[str, int], list[str]]:
+        """Writes what waits now. Gives the new rows by table, and the errors: their rows stay in the queue."""
+        import pyarrow as pa
+
+        from .files import Files
+        from .tables import KINDS, of_records, unpacked
+
+        assert config.history
+        files = Files(history_folder(config), config.history.readers, round(config.min_free_mb * MB))
+        added, errors = dict.fromkeys(KINDS, 0), []
+        for queue in (self.steps, self.kernels):
+            for partition, left in queue.partitions().items():
+                table = partition.table
+                try:
+                    while left > 0 and goes_on() and (batches := queue.first(partition, KINDS[table].rows_at_once)):
+                        data = [batch.data for batch in batches.values()]
+                        rows = unpacked(data) if table == KERNELS else of_records(table, _records(data))
+                        added[table] += files.add(partition, rows)
+                        queue.remove(batches)
+                        left -= len(rows)
+                except (OSError, sqlite3.Error, zlib.error, pa.ArrowException) as error:
+                    is_placed = getattr(error, "filename", None)
+                    errors.append(describe(error) if is_placed else f"{partition.folder(files.root)}: {error}")
+        pa.default_memory_pool().release_unused()
+        return added, errors
+
+
+def _records(batches: list[bytes]) -> list[dict[str, object]]:
+    decoder = msgspec.json.Decoder(dict[str, object])
+    return [record for batch in batches for record in decoder.decode_lines(zlib.decompress(batch))]

@@ -1,0 +1,37 @@
+"""Judges finished captures' steps as the daemon would have, had it seen them live."""
+
+import time
+
+from ..exporters.labels import Labels
+from ..exporters.series import Arrival, Series
+from ..stream.columns import SECOND
+from ..stream.monitor import Spike
+from ..stream.results import Finished
+from .reading import Reading
+
+
+class Judge:
+    """Give it the captures in window order, and only the steps that count."""
+
+    def __init__(self) -> None:
+        self.series: dict[Labels, Series] = {}
+        self._pids: dict[Labels, int | None] = {}
+
+    def series_of(self, reading: Reading, device: int | None) -> Series:
+        # Without a device, only the process tells two ranks of one host apart.
+        labels = reading.labels(device)
+        key = labels if labels.device else labels._replace(device=f"pid {reading.pid}")
+        if (series := self.series.get(key)) is None:
+            series = self.series[key] = Series(labels, 1, reading.config.quiet_seconds)
+        if self._pids.setdefault(key, reading.pid) != reading.pid:
+            self._pids[key] = reading.pid
+            series.restart()
+        series.learn(reading.rank_info)
+        return series
+
+    def judge(self, reading: Reading, finished: Finished) -> Spike | None:
+        series = self.series_of(reading, finished.step.device)
+        series.count(finished, Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old=False))
+        spike = series.spike_in(finished.step)
+        series.monitor.spikes.clear()  # each holds its steps' links
+        return spike
