@@ -44,7 +44,7 @@ def cause_in_name(name: str) -> Cause | None:
     return Cause.GC if _GC.search(name) else Cause.SYNC if _SYNC.search(name) else None
 
 
-def _sums(keys: Array, values: Array, label: Callable[[int], str]) -> Counter[str]:
+def sums_by(keys: Array, values: Array, label: Callable[[int], str]) -> Counter[str]:
     distinct, inverse = distinct_values(keys)
     sums: Counter[str] = Counter()
     for key, total in zip(distinct.tolist(), np.bincount(inverse, values).tolist(), strict=True):
@@ -52,10 +52,16 @@ def _sums(keys: Array, values: Array, label: Callable[[int], str]) -> Counter[st
     return sums
 
 
-def kernel_time(links: Links) -> Counter[str]:
-    rows, names = pick(links.rows, flagged(links.rows, TaskFlag.COMPUTE)), links.names
+def type_keys(rows: Array, names: dict[int, str]) -> tuple[Array, Callable[[int], str]]:
+    """A key for each kernel, and the op type that a key stands for."""
     keys = rows["name"].astype(np.uint64) << 32 | rows["op_type"]
-    return _sums(keys, rows["end"] - rows["start"], lambda key: kernel_type(names[key >> 32], names[key & 0xFFFFFFFF]))
+    return keys, lambda key: kernel_type(names[key >> 32], names[key & 0xFFFFFFFF])
+
+
+def kernel_time(links: Links) -> Counter[str]:
+    rows = pick(links.rows, flagged(links.rows, TaskFlag.COMPUTE))
+    keys, label = type_keys(rows, links.names)
+    return sums_by(keys, rows["end"] - rows["start"], label)
 
 
 def collective_totals(links: Links, pipeline: bool | None = None) -> tuple[Counter[str], Counter[str], Counter[str]]:
@@ -63,7 +69,7 @@ def collective_totals(links: Links, pipeline: bool | None = None) -> tuple[Count
     rows = pick(links.rows, flagged(links.rows, TaskFlag.COLLECTIVE))
     rows = rows if pipeline is None else pick(rows, flagged(rows, TaskFlag.BUBBLE) == pipeline)
     time, count, size = (
-        _sums(rows["op_type"], values.astype(float), lambda key: collective_type(links.names[key]))
+        sums_by(rows["op_type"], values.astype(float), lambda key: collective_type(links.names[key]))
         for values in (rows["end"] - rows["start"], np.ones(len(rows)), rows["bytes"])
     )
     return time, count, +size
@@ -78,8 +84,8 @@ def launch_delays(links: Links) -> Array:
 def host_time(links: Links) -> Counter[str]:
     """By kind of range, children included."""
     host = links.host
-    sums = _sums(host["name"], host["end"] - host["start"], lambda name: range_kind(links.names[name]))
-    sums[UNTRACED] = links.end - links.start - int(_covered(host, np.array([links.start]), np.array([links.end]))[0])
+    sums = sums_by(host["name"], host["end"] - host["start"], lambda name: range_kind(links.names[name]))
+    sums[UNTRACED] = links.end - links.start - int(covered(host, np.array([links.start]), np.array([links.end]))[0])
     return sums
 
 
@@ -96,7 +102,7 @@ def gaps(links: Links) -> Gaps:
     by_name = np.array([cause_in_name(links.names[name]) for name in distinct.tolist()], object)
 
     def fills(ranges: Array, share: float) -> Array:
-        filled: Array = _covered(pick(host, ranges), start, end) >= share * (end - start)
+        filled: Array = covered(pick(host, ranges), start, end) >= share * (end - start)
         return filled
 
     # Each cause overrules those before it.
@@ -117,7 +123,8 @@ def gaps(links: Links) -> Gaps:
     return Gaps(start, end, cause, np.where(cause == Cause.HOST_OP, host_range, -1))
 
 
-def _covered(ranges: Array, start: Array, end: Array) -> Array:
+def covered(ranges: Array, start: Array, end: Array) -> Array:
+    """How much of each `start..end` lies in any of the ranges."""
     union = Intervals.covering(ranges["start"], ranges["end"])
     lengths: Array = union.length_before(end) - union.length_before(start)
     return lengths
@@ -133,8 +140,8 @@ class Breakdown(NamedTuple):
     host: Counter[str]
 
     @classmethod
-    def of(cls, links: Links) -> "Breakdown":
-        found = gaps(links)
+    def of(cls, links: Links, found: Gaps | None = None) -> "Breakdown":
+        found = found or gaps(links)
         free = Counter({cause.value: int((found.end - found.start)[found.cause == cause].sum()) for cause in Cause})
         communication, bubble = (collective_totals(links, pipeline)[0] for pipeline in (False, True))
         return cls(kernel_time(links), communication, bubble, free, host_time(links))

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from .baseline import STEP, Figures
-from .breakdown import Breakdown, Cause, gaps
+from .breakdown import Breakdown, Cause, Gaps, gaps
 from .columns import MILLISECOND, SECOND
 from .results import PHASES, Links
 
@@ -64,9 +64,10 @@ def explain(figures: Figures, normal: Figures, links: Links | None, usual: Seque
     phases = sorted(grew.keys() - {STEP}, key=grew.__getitem__, reverse=True) or [STEP]
     floor = max(grew.values()) * WORTH_NAMING
     phases = phases[:1] + [phase for phase in phases[1:] if grew[phase] > floor]
-    own = Breakdown.of(links) if links and usual else None
+    idle = gaps(links) if links else None
+    own = Breakdown.of(links, idle) if links and usual else None
     found = {part: _growth(part, own, usual, floor) if own else [] for part in Breakdown._fields}
-    longest = _longest_gaps(links, floor) if links and "free" in phases else []
+    longest = _longest_gaps(links, idle, floor) if links and idle and "free" in phases else []
     lines = []
     for phase in phases:
         cause = _cause(phase, found["host" if phase == STEP else phase], longest)
@@ -99,8 +100,8 @@ def _growth(part: str, own: Breakdown, usual: Sequence[Breakdown], floor: float)
     return grown[:MOST_NAMED]
 
 
-def _longest_gaps(links: Links, floor: float) -> list[Gap]:
-    start, end, cause, host_range = gaps(links)
+def _longest_gaps(links: Links, idle: Gaps, floor: float) -> list[Gap]:
+    start, end, cause, host_range = idle
     names = [links.names[int(links.host["name"][place])] if place >= 0 else None for place in host_range.tolist()]
     return [
         Gap(int(start[gap]) - links.start, int(end[gap] - start[gap]), Cause(cause[gap]).value, names[gap])

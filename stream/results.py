@@ -10,6 +10,7 @@ PHASES = "compute", "communication", "bubble", "free"
 
 # A kernel or collective with the framework op that launched it. Times are on the host's clock.
 LINK = columns(i8="start end launch op_start", u8="bytes", u4="name op_type op op_thread stream", u2="flags")
+ON_AI_CPU = 1 << 15  # among a link's flags, beside those of TaskFlag
 HOST_RANGE = columns(i8="start end", u4="thread name", u1="kind")
 
 

@@ -1,15 +1,45 @@
 """Copies a batch of steps' kernels, collectives and host ranges out of the spool, to be kept in memory."""
 
+import re
+from collections.abc import Iterator
+
 import numpy as np
 
-from .columns import Array, OpKind, TaskFlag, column_at, convert, join, pick
+from .columns import TASK, Array, OpKind, TaskFlag, column_at, convert, join, pick
 from .joins import groups
 from .links import Origins, launching_ops, mark_at
-from .results import HOST_RANGE, LINK, Links
+from .results import HOST_RANGE, LINK, ON_AI_CPU, Links
 from .store import Store
 
 MAX_DEVICE_ROWS = 200_000  # in one batch; a step with more keeps no links
 MAX_HOST_ROWS = 150_000  # a step with more keeps the longest
+_AI_CPU = re.compile("AI_?CPU")
+
+
+def link_rows(store: Store, rows: Array, flags: int, known: Origins | None = None) -> Array:
+    """Tasks or collectives, each with the op that launched it."""
+    ops, op = launching_ops(store, rows, known)
+    links = convert(rows, LINK)
+    for column, source in (("op", "name"), ("op_thread", "thread"), ("op_start", "start")):
+        links[column] = column_at(ops, source, op, 0)
+    links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
+    if rows.dtype == TASK:
+        for core in np.unique(rows["type"]).tolist():
+            if _AI_CPU.search(store.strings[core]):
+                links["flags"][rows["type"] == core] |= ON_AI_CPU
+    return links
+
+
+def host_ranges(store: Store, low: int, high: int) -> Iterator[Array]:
+    """Batches of the ranges that touch `low..high` and say what the host was doing."""
+    for table in (store.ops, store.pauses):
+        for ops in table.overlapping(low, high):
+            yield pick(ops, (ops["kind"] != OpKind.MARK) & (ops["kind"] != OpKind.SEND))
+
+
+def names_in(store: Store, rows: Array, host: Array) -> dict[int, str]:
+    identities = np.unique(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
+    return {identity: store.strings[identity] for identity in identities.tolist()}
 
 
 class LinkCollector:
@@ -23,13 +53,8 @@ class LinkCollector:
         if self._room < 0:
             self._parts.clear()
             return
-        rows = pick(rows, wanted)
-        ops, op = launching_ops(self._store, rows, known and Origins(known.time[wanted], known.thread[wanted]))
-        links = convert(rows, LINK)
-        for column, source in (("op", "name"), ("op_thread", "thread"), ("op_start", "start")):
-            links[column] = column_at(ops, source, op, 0)
-        links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
-        self._parts.append((links, owner[wanted]))
+        known = known and Origins(known.time[wanted], known.thread[wanted])
+        self._parts.append((link_rows(self._store, pick(rows, wanted), flags, known), owner[wanted]))
 
     def split(self, steps: Array, with_host: bool) -> list[Links | None]:
         """One entry for each row of `steps`, which may be fewer than the marks that were collected for."""
@@ -40,8 +65,7 @@ class LinkCollector:
         rows["start"] += steps["offset"][owner]
         rows["end"] += steps["offset"][owner]
         host, host_owner = self._host_ranges(steps) if with_host else (np.zeros(0, HOST_RANGE), owner[:0])
-        identities = np.unique(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
-        names = {identity: self._store.strings[identity] for identity in identities.tolist()}
+        names = names_in(self._store, rows, host)
         on_device, on_host = dict(groups(owner)), dict(groups(host_owner))
         return [
             Links(start, end, rows.take(on_device.get(place, [])), host.take(on_host.get(place, [])), names)
@@ -53,10 +77,8 @@ class LinkCollector:
         marks = np.zeros(len(steps), HOST_RANGE)
         marks["start"], marks["end"] = steps["mark_start"], steps["mark_end"]
         host = np.zeros(0, HOST_RANGE)
-        for table in (self._store.ops, self._store.pauses):
-            for ops in table.overlapping(int(marks["start"].min()), int(marks["end"].max())):
-                ops = pick(ops, (ops["kind"] != OpKind.MARK) & (ops["kind"] != OpKind.SEND))
-                host = join((host, convert(pick(ops, mark_at(marks, ops["start"]) >= 0), HOST_RANGE)), HOST_RANGE)
-                if len(host) > MAX_HOST_ROWS:
-                    host = host.take(np.sort(np.argsort(host["start"] - host["end"])[: MAX_HOST_ROWS // 2]))
+        for ops in host_ranges(self._store, int(marks["start"].min()), int(marks["end"].max())):
+            host = join((host, convert(pick(ops, mark_at(marks, ops["start"]) >= 0), HOST_RANGE)), HOST_RANGE)
+            if len(host) > MAX_HOST_ROWS:
+                host = host.take(np.sort(np.argsort(host["start"] - host["end"])[: MAX_HOST_ROWS // 2]))
         return host, mark_at(marks, host["start"])
