@@ -1,0 +1,1 @@
+"""What an average step spends its time on: measured, totalled by rank, and then compared or advised on."""

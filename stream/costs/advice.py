@@ -1,0 +1,320 @@
+"""What would make one run's average step shorter: each point with its evidence and the time at stake."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import msgspec
+
+from ..baseline import STEP
+from ..breakdown import Cause
+from ..explanation import spell
+from .pipeline import Pipeline, Shape, pipeline_of
+from .totals import BETWEEN, DATA_WAIT, OVERLAPPED, Kind, Rank, Totals
+from .waste import GET_NEXT, QUEUED, SMALL_BYTES
+
+WORTH_SHARE = 0.05  # of a step
+WORTH_WAITING_SHARE = 0.10  # some bubble and some exposed communication are part of every parallel job
+MANY_COLLECTIVES = 8  # a few small ones are only where ranks wait for each other
+WELL_HIDDEN_SHARE = 0.5
+MOST_NAMED = 3
+
+_HOST_REMEDIES = {
+    Cause.LAUNCH: "Launch fewer and larger kernels: use graph mode or fused ops, or a larger batch. "
+    "Bind the process to cores near its device.",
+    Cause.SYNC: "Read values back from the device less often: each item(), asnumpy() or synchronize empties its queue.",
+    Cause.HOST_OP: "Look at the long host ops in the trace, and move their work to the device or out of the step.",
+    Cause.GC: "Freeze or switch off Python's garbage collector, and collect on all ranks at the same step.",
+    Cause.UNTRACED: "Profile with Python stacks to see what runs between the ops, and move it out of the step.",
+}
+
+
+class Point(msgspec.Struct, kw_only=True):
+    kind: str
+    title: str
+    at_stake_ns: int
+    share: float = 0  # of the step
+    where: str | None = None  # the rank that the evidence is from, if the run has several
+    evidence: list[str]
+    remedy: str
+
+
+class Advice(msgspec.Struct, kw_only=True):
+    run: str
+    ranks: int
+    steps: int  # of all ranks together
+    per: str  # "step", or "capture" where there are no marks
+    step_ns: int | None = None
+    points: list[Point] = []
+    pipeline: Pipeline | None = None
+    notes: list[str] = []  # figures that call for no advice, and what could not be checked
+
+
+class _Check(NamedTuple):
+    point: Callable[[Totals], Point | None]
+    worth: float = WORTH_SHARE
+    includes_waiting: bool = False
+
+
+def advise_runs(ranks: Iterable[tuple[str, Rank]], given: Shape) -> list[Advice]:
+    """Takes each rank with the name of its run."""
+    runs = defaultdict(list)
+    for run, rank in ranks:
+        runs[run].append(rank)
+    return [_advise(run, runs[run], given) for run in sorted(runs)]
+
+
+def _advise(run: str, ranks: Sequence[Rank], given: Shape) -> Advice:
+    marked = [rank for rank in ranks if not rank.flaws.unmarked]
+    counted = marked or ranks
+    steps = sum(rank.totals.count for rank in counted)
+    advice = Advice(run=run, ranks=len(counted), steps=steps, per="step" if marked else "capture")
+    timed = [rank for rank in counted if rank.totals.mean(Kind.STEP, STEP)]
+    phased = [rank for rank in timed if rank.totals.knows(Kind.PHASE)]
+    advice.notes += _unchecked(counted, timed, phased)
+    if not timed:
+        return advice
+    advice.step_ns = step_ns = round(fmean(map(_step_ns, (rank.totals for rank in timed))))
+    points = [_on_worst_rank(check, timed) for check in _CHECKS]
+    advice.notes += _queued(phased, step_ns)
+    if phased and (pipeline := pipeline_of(phased, given)):
+        advice.pipeline = pipeline
+        points += [_bubble(pipeline), _unequal_stages(phased, step_ns)]
+        advice.notes += _bubble_evidence(pipeline) if pipeline.bubble_share < WORTH_WAITING_SHARE else []
+        advice.notes += _unseen_stages(phased, pipeline)
+    advice.points = sorted(filter(None, points), key=lambda point: -point.at_stake_ns)
+    return advice
+
+
+def _step_ns(totals: Totals) -> float:
+    return totals.mean(Kind.STEP, STEP)
+
+
+def _by_stage(ranks: Iterable[Rank]) -> dict[int | None, list[Rank]]:
+    stages = defaultdict(list)
+    for rank in ranks:
+        stages[rank.stage].append(rank)
+    return stages
+
+
+def _on_worst_rank(check: _Check, ranks: Sequence[Rank]) -> Point | None:
+    """One rank holds up all. But of ranks that do the same, the one that communicates least is not waiting for them."""
+    if check.includes_waiting:
+        peers = _by_stage(rank for rank in ranks if rank.totals.knows(Kind.PHASE)).values()
+        candidates = [min(each, key=lambda rank: rank.totals.mean(Kind.PHASE, "communication")) for each in peers]
+    else:
+        candidates = list(ranks)
+    found = []
+    for rank in candidates:
+        if (point := check.point(rank.totals)) and point.at_stake_ns >= check.worth * _step_ns(rank.totals):
+            point.share = point.at_stake_ns / _step_ns(rank.totals)
+            point.where = rank.title if len(ranks) > 1 else None
+            found.append(point)
+    worst = max(found, key=lambda point: point.at_stake_ns, default=None)
+    if worst and len(ranks) > 1:
+        worst.evidence.append(
+            f"These are the figures of {worst.where}, which waits least for its peers."
+            if check.includes_waiting
+            else f"Found on {len(found)} of {len(ranks)} ranks. These are the figures of the worst, {worst.where}."
+        )
+    return worst
+
+
+def _listed(times: Mapping[str, float]) -> str:
+    largest = sorted(times.items(), key=lambda pair: -pair[1])[:MOST_NAMED]
+    return ", ".join(f"{name} {spell(ns)}" for name, ns in largest if ns * 100 >= largest[0][1])
+
+
+def _calls(totals: Totals, kind: Kind, names: Iterable[str]) -> float:
+    return sum(totals.calls(kind, name) for name in names)
+
+
+def _host_bound(totals: Totals) -> Point:
+    causes = {cause.value: totals.mean(Kind.IDLE, cause) for cause in _HOST_REMEDIES}
+    ns, long_ops = sum(causes.values()), totals.means(Kind.LONG_OP)
+    return Point(
+        kind="host_bound",
+        title="Host-bound launching",
+        at_stake_ns=round(ns),
+        evidence=[
+            f"The device had nothing to run for {spell(ns)}, because its next work had not been launched.",
+            f"The host was: {_listed(causes)}.",
+            *[f"The long ops: {_listed(long_ops)}."] * any(long_ops.values()),
+        ],
+        remedy=_HOST_REMEDIES[Cause(max(causes, key=causes.__getitem__))],
+    )
+
+
+def _dataset_wait(totals: Totals) -> Point:
+    waited, in_kernel = totals.mean(Kind.ASIDE, DATA_WAIT), totals.mean(Kind.AI_CPU, GET_NEXT)
+    # A wait costs nothing while the device still has work.
+    idle = totals.mean(Kind.IDLE, Cause.DATA) if totals.knows(Kind.IDLE) else waited
+    meanwhile = f", and the device was idle for {spell(idle)} of that" * totals.knows(Kind.IDLE)
+    return Point(
+        kind="dataset_wait",
+        title="Dataset wait",
+        at_stake_ns=round(idle + in_kernel),
+        evidence=[f"The host waited {spell(waited)} for data{meanwhile}."] * bool(waited)
+        + [f"The device waited {spell(in_kernel)} in {GET_NEXT}, with no other kernel running."] * bool(in_kernel),
+        remedy="Give the data loader more workers and a deeper prefetch, or prepare the samples beforehand.",
+    )
+
+
+def _unexplained(totals: Totals) -> Point:
+    ns, between = totals.mean(Kind.IDLE, Cause.UNKNOWN), totals.mean(Kind.PHASE, BETWEEN)
+    return Point(
+        kind="idle",
+        title="Idle device",
+        at_stake_ns=round(ns),
+        evidence=[f"The device ran nothing for {spell(ns)}, and the capture has no host ranges to say why."]
+        + [f"{spell(between)} pass between one step's end and the next one's start."] * bool(between),
+        remedy="Profile with the CPU activity on, to tell slow launching from waiting for data.",
+    )
+
+
+def _ai_cpu(totals: Totals) -> Point:
+    types = {name: ns for name, ns in totals.means(Kind.AI_CPU).items() if name != GET_NEXT}
+    return Point(
+        kind="ai_cpu",
+        title="AI CPU kernels",
+        at_stake_ns=round(sum(types.values())),
+        evidence=[
+            f"{_calls(totals, Kind.AI_CPU, types):,.0f} kernels ran on the AI CPU. "
+            f"No AI core worked during: {_listed(types)}."
+        ],
+        remedy="Give these ops a data type that the AI cores take (often not int64 or float64), or replace them.",
+    )
+
+
+def _small_collectives(totals: Totals) -> Point | None:
+    types = totals.means(Kind.SMALL_COLLECTIVE)
+    if (count := _calls(totals, Kind.SMALL_COLLECTIVE, types)) < MANY_COLLECTIVES:
+        return None
+    every = _calls(totals, Kind.COLLECTIVE, totals.sums[Kind.COLLECTIVE])
+    return Point(
+        kind="small_collectives",
+        title="Small collectives",
+        at_stake_ns=round(min(sum(types.values()), totals.mean(Kind.PHASE, "communication"))),
+        evidence=[
+            f"{count:,.0f} of {every:,.0f} collectives move under {SMALL_BYTES >> 20} MiB each. "
+            f"Nothing else ran during: {_listed(types)}."
+        ],
+        remedy="Fuse them into fewer and larger ones, as with a larger gradient bucket or communication fusion.",
+    )
+
+
+def _little_overlap(totals: Totals) -> Point | None:
+    exposed, hidden = totals.mean(Kind.PHASE, "communication"), totals.mean(Kind.ASIDE, OVERLAPPED)
+    if OVERLAPPED not in totals.sums[Kind.ASIDE] or hidden >= WELL_HIDDEN_SHARE * (exposed + hidden):
+        return None
+    room = totals.mean(Kind.PHASE, "compute") - hidden
+    evidence = [f"{spell(exposed)} of communication ran with no compute beside it, and {spell(hidden)} under compute."]
+    if types := totals.means(Kind.COLLECTIVE):
+        evidence.append(f"Collectives, with their waits for peers: {_listed(types)}.")
+    remedy = "Start collectives earlier so that they run under compute, as by reducing gradients during backward."
+    if room < exposed:
+        evidence.append(f"There is only {spell(room)} more compute to hide it under.")
+        remedy += " The rest takes less traffic, a faster link, or peers that arrive together."
+    return Point(
+        kind="little_overlap",
+        title="Little overlap of communication",
+        at_stake_ns=round(exposed),
+        evidence=evidence,
+        remedy=remedy,
+    )
+
+
+_CHECKS = (
+    _Check(_host_bound),
+    _Check(_dataset_wait),
+    _Check(_unexplained),
+    _Check(_ai_cpu),
+    _Check(_small_collectives, includes_waiting=True),
+    _Check(_little_overlap, WORTH_WAITING_SHARE, includes_waiting=True),
+)
+
+
+def _bubble_evidence(pipeline: Pipeline) -> list[str]:
+    measured = f"The pipeline bubble is {spell(pipeline.bubble_ns)}, {pipeline.bubble_share:.1%} of the time."
+    if pipeline.ideal_share is None:
+        unknown = [name for name in Shape._fields if getattr(pipeline, name) is None]
+        options = " and ".join(f"--{name}" for name in unknown)
+        return [measured, f"The ideal is unknown, as the data does not give the {' or '.join(unknown)}: use {options}."]
+    ideal = f"{pipeline.ideal_share:.1%}, with p = {pipeline.stages} and m = {pipeline.microbatches}"
+    lines = [f"{measured} The ideal (p-1)/(m+p-1) is {ideal}."]
+    if pipeline.inferred:
+        inferred = " and ".join(pipeline.inferred)
+        lines.append(f"The {inferred} are inferred from the transfers, for a 1F1B schedule without interleaving.")
+    return lines
+
+
+def _bubble(pipeline: Pipeline) -> Point | None:
+    if pipeline.bubble_share < WORTH_WAITING_SHARE:
+        return None
+    remedy = "Use more microbatches, fewer stages or an interleaved schedule."
+    if pipeline.ideal_share is not None and pipeline.bubble_share > pipeline.ideal_share + WORTH_SHARE:
+        remedy += " What is above the ideal comes from unequal stages, slow transfers or a slow rank."
+    return Point(
+        kind="bubble",
+        title="Pipeline bubble",
+        at_stake_ns=pipeline.bubble_ns,
+        share=pipeline.bubble_share,
+        evidence=_bubble_evidence(pipeline),
+        remedy=remedy,
+    )
+
+
+def _unequal_stages(ranks: Sequence[Rank], step_ns: int) -> Point | None:
+    """A stage counts by its quickest rank: one slow device is no reason to move layers."""
+    computes = {
+        stage: min(rank.totals.mean(Kind.PHASE, "compute") for rank in members)
+        for stage, members in _by_stage(ranks).items()
+        if stage is not None
+    }
+    if len(computes) < 2:
+        return None
+    heaviest, lightest = (best(computes, key=computes.__getitem__) for best in (max, min))
+    if (excess := computes[heaviest] - fmean(computes.values())) < WORTH_SHARE * step_ns:
+        return None
+    return Point(
+        kind="unequal_stages",
+        title="Unequal stages",
+        at_stake_ns=round(excess),
+        share=excess / step_ns,
+        evidence=[
+            f"Stage {heaviest} computes for {spell(computes[heaviest])} and stage {lightest} for "
+            f"{spell(computes[lightest])}. The mean of {len(computes)} stages is {spell(fmean(computes.values()))}."
+        ],
+        remedy=f"Move layers or recomputation away from stage {heaviest}.",
+    )
+
+
+def _unseen_stages(ranks: Sequence[Rank], pipeline: Pipeline) -> Iterator[str]:
+    seen = len({rank.stage for rank in ranks} - {None})
+    if seen < 2:
+        yield "Not checked: unequal stages. That takes ranks of two stages, with profiler_metadata.json."
+    elif pipeline.stages and seen < pipeline.stages:
+        yield f"Only {seen} of the {pipeline.stages} stages are here to be compared."
+
+
+def _queued(ranks: Sequence[Rank], step_ns: int) -> Iterator[str]:
+    if ranks and (ns := fmean(rank.totals.mean(Kind.IDLE, QUEUED) for rank in ranks)) >= WORTH_WAITING_SHARE * step_ns:
+        yield (
+            f"For {spell(ns)} the device ran no kernel though the next one was launched. "
+            "Copies, event waits and the device's own start-up of each kernel fall there."
+        )
+
+
+def _unchecked(ranks: Sequence[Rank], timed: Sequence[Rank], phased: Sequence[Rank]) -> Iterator[str]:
+    reasons = "; ".join(sorted({reason for rank in ranks for reason in rank.reasons})) or "no step has times"
+    if not (phased or any(DATA_WAIT in rank.totals.sums[Kind.ASIDE] for rank in timed)):
+        yield f"Nothing could be checked: {reasons}."
+    elif not phased:
+        yield f"Only dataset wait could be checked: {reasons}."
+    elif not any(rank.totals.knows(Kind.IDLE) for rank in phased):
+        yield "Only the phases could be checked: the daemon holds no kernels of this run."
+    elif not any(rank.totals.knows(Kind.SMALL_COLLECTIVE) for rank in phased):
+        yield "Not checked: small collectives. The capture does not give their sizes."
+    if timed and all(rank.flaws.first for rank in timed):
+        yield "These are all first steps of their windows, which are often slower than the rest."

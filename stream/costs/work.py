@@ -1,0 +1,48 @@
+"""What `diff` measures: a step's time by op type, collective, launching op and host range."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..breakdown import UNTRACED, collective_totals, covered, sums_by, type_keys
+from ..columns import Array, TaskFlag, flagged, pick
+from ..joins import by_start, groups, parents
+from ..op_types import kernel_type, range_kind
+from ..results import Links, Step
+from .totals import Costs, Kind
+
+UNLINKED = "(no op is linked)"
+
+
+def costs_by(kind: Kind, keys: Array, label: Callable[[int], str], ns: Array) -> Costs:
+    return Costs(kind, sums_by(keys, ns, label), sums_by(keys, np.ones(len(keys)), label))
+
+
+def measure_work(step: Step, links: Links) -> Iterator[Costs]:
+    names, kernels = links.names, pick(links.rows, flagged(links.rows, TaskFlag.COMPUTE))
+    ns = kernels["end"] - kernels["start"]
+    if step.kernels is not None or len(kernels):
+        yield costs_by(Kind.OP_TYPE, *type_keys(kernels, names), ns)
+        yield costs_by(Kind.NAMED_TYPE, kernels["name"], lambda name: kernel_type(names[name], ""), ns)
+    if step.kernels is not None or flagged(links.rows, TaskFlag.COLLECTIVE).any():
+        yield Costs(Kind.COLLECTIVE, *collective_totals(links)[:2])
+    if kernels["op"].any():
+        yield costs_by(Kind.LAUNCHING_OP, kernels["op"], lambda op: range_kind(names[op]) or UNLINKED, ns)
+    if len(links.host):
+        yield from _host_time(links)
+
+
+def _host_time(links: Links) -> Iterator[Costs]:
+    """Without each range's children, or every range around a slow one would show the same change."""
+    host = links.host
+    own = host["end"] - host["start"]
+    for _, members in groups(host["thread"]):
+        order = members[by_start(host["start"][members], host["end"][members])]
+        parent, lengths = parents(host["end"][order]), own[order]
+        np.subtract.at(own, order[parent[parent >= 0]], lengths[parent >= 0])
+    yield Costs(
+        Kind.HOST_RANGE, sums_by(host["name"], own.clip(min=0), lambda name: range_kind(links.names[name])), Counter()
+    )
+    traced = int(covered(host, np.array([links.start]), np.array([links.end]))[0])
+    yield Costs(Kind.HOST_RANGE, Counter({UNTRACED: links.end - links.start - traced}), Counter())
