@@ -10,8 +10,11 @@ import msgspec
 
 from ..exporters.labels import Labels
 from ..exporters.series import Series
+from ..exporters.series_totals import rank_of, steps_to_advise_on
 from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, kernel_views, series_view, spike_view, step_views
+from ..stream.costs.advice import advise_runs
+from ..stream.costs.pipeline import Shape
 from .service import Service
 
 CAPTURES_LISTED = 100  # of each run: the latest
@@ -30,7 +33,13 @@ class Api:
     def answer(self, path: str) -> bytes:
         if match := re.fullmatch(r"spikes/([0-9]{1,18})/trace", path):
             return self._trace(int(match[1]))
-        handlers = {"runs": self._runs, "steps": self._steps, "spikes": self._spikes, "kernels": self._kernels}
+        handlers = {
+            "runs": self._runs,
+            "steps": self._steps,
+            "spikes": self._spikes,
+            "kernels": self._kernels,
+            "advice": self._advice,
+        }
         if path not in handlers:
             raise ApiError(HTTPStatus.NOT_FOUND, f"there are {', '.join(handlers)} and spikes/<id>/trace")
         return msgspec.json.encode({path: handlers[path]()})
@@ -88,6 +97,21 @@ class Api:
             if step.step == number and links:
                 return kernel_views(links)
         raise ApiError(HTTPStatus.NOT_FOUND, f"the links of step {number} are not in memory")
+
+    def _advice(self) -> list[View]:
+        number, step, stages, microbatches = (
+            self._number(name) if name in self._query else None for name in ("rank", "step", *Shape._fields)
+        )
+        if 0 in (stages, microbatches):
+            raise ApiError(HTTPStatus.BAD_REQUEST, "stages and microbatches must be at least 1")
+        ranks = []
+        for series in self._series():
+            if number is None or series.info.rank == str(number):
+                # Finished steps never change, so only the copy needs the lock.
+                with self._lock:
+                    steps = steps_to_advise_on(series, step)
+                ranks += [(series.labels.run, rank_of(series, steps))] if steps else []
+        return list(msgspec.to_builtins(advise_runs(ranks, Shape(stages, microbatches))))
 
     def _trace(self, identity: int) -> bytes:
         chosen = self._series()

@@ -1,11 +1,13 @@
-"""`stepwatch explain`: the spikes of a running daemon or of finished captures, each with its cause."""
+"""`stepwatch explain`: the spikes of a running daemon or of finished captures with their causes, and advice."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import click
 import msgspec
@@ -16,12 +18,17 @@ from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, spike_view
 from ..stream.baseline import MIN_STEPS, STEP
 from ..stream.columns import SECOND
+from ..stream.costs.advice import Advice, advise_runs
+from ..stream.costs.pipeline import Shape
+from ..stream.costs.waste import measure_waste
 from ..stream.explanation import spell
 from .access import Client
+from .advice_report import advice_text
 from .analysis import Analysis
 from .analyze_command import report_capture, say, sources_under
 from .config import Config
 from .naming import window_order
+from .rank_totals import CaptureTotals, Ranks, merge_ranks
 from .text import describe, printable
 
 
@@ -39,18 +46,30 @@ class Choice(NamedTuple):
         return all(wanted in (None, view[key]) for key, wanted in self._asdict().items())
 
 
-def from_daemon(client: Client) -> list[Found]:
-    return [
-        Found(view, partial(client.get, f"spikes/{view['id']}/trace")) for view in client.json("spikes")["spikes"][::-1]
-    ]
+class FromDaemon:
+    all_well = judged_any = True
+
+    def __init__(self, client: Client, choice: Choice) -> None:
+        self._client, self._choice = client, choice
+
+    def __iter__(self) -> Iterator[Found]:
+        for view in reversed(self._client.json("spikes")["spikes"]):
+            yield Found(view, partial(self._client.get, f"spikes/{view['id']}/trace"))
+
+    def advice(self, shape: Shape) -> list[Advice]:
+        query = {key: value for key, value in (self._choice._asdict() | shape._asdict()).items() if value is not None}
+        answer = self._client.json(f"advice?{urlencode(query, errors='surrogateescape')}")
+        return msgspec.convert(answer["advice"], list[Advice])
 
 
 class FromCaptures:
     """Judges the captures' steps as the daemon would have."""
 
-    def __init__(self, paths: Sequence[Path], config: Config) -> None:
-        self._sources, self.all_well = sources_under(paths)
-        self._config = config
+    def __init__(self, paths: Sequence[Path], config: Config, choice: Choice, with_advice: bool) -> None:
+        sources, self.all_well = sources_under(paths)
+        self._unread = iter(sorted(sources, key=window_order))
+        self._config, self._choice, self._with_advice = config, choice, with_advice
+        self._ranks: Ranks = {}
         self._series: dict[Labels, Series] = {}
         self._pids: dict[Labels, int | None] = {}
 
@@ -58,11 +77,14 @@ class FromCaptures:
     def judged_any(self) -> bool:
         return any(series.monitor.detector.normal for series in self._series.values())
 
+    def advice(self, shape: Shape) -> list[Advice]:
+        deque(self, maxlen=0)  # reads the captures, unless their spikes have been taken
+        run, number, _ = self._choice
+        chosen = (each for each in self._ranks.items() if run in (None, each[0].run) and number in (None, each[0].rank))
+        return advise_runs(((place.run, rank) for place, rank in chosen), shape)
+
     def __iter__(self) -> Iterator[Found]:
-        analyses = (
-            Analysis(source, self._config, keep_links=True) for source in sorted(self._sources, key=window_order)
-        )
-        for analysis in analyses:
+        for analysis in (Analysis(source, self._config, keep_links=True) for source in self._unread):
             try:
                 yield from self._spikes(analysis)
                 self.all_well &= report_capture(analysis)
@@ -72,8 +94,10 @@ class FromCaptures:
 
     def _spikes(self, analysis: Analysis) -> Iterator[Found]:
         reading, waiting = analysis.reading, dict[Labels, Found]()
+        totals = CaptureTotals(reading, measure_waste)
         for finished in analysis.finished():
             step = finished.step
+            totals.add(finished, self._with_advice and self._choice.step in (None, step.step))
             if step.step is None or step.cut_short:
                 continue
             # Without a device, only the process tells two ranks of one host apart.
@@ -91,6 +115,7 @@ class FromCaptures:
                 yield waiting.pop(key)
             if (spikes := series.monitor.spikes) and spikes[-1].step is step:
                 waiting[key] = Found(spike_view(series, spikes[-1]), partial(excerpt, spikes[-1].around))
+        merge_ranks(self._ranks, totals.ranks())
         yield from waiting.values()
 
 
@@ -107,6 +132,13 @@ def show_spikes(spikes: Iterable[Found], choice: Choice, as_json: bool, traces: 
             view["trace"] = printable(path)
         click.echo(msgspec.json.encode(view) if as_json else _text(view))
     return count
+
+
+def show_advice(runs: Sequence[Advice], as_json: bool) -> None:
+    for advice in runs:
+        click.echo(msgspec.json.encode(advice) if as_json else advice_text(advice))
+    if not runs:
+        click.echo("There is no step to advise on.", err=True)
 
 
 def no_spikes(judged_any: bool) -> str:
