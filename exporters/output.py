@@ -109,7 +109,9 @@ def as_text(value: object) -> object:
 
 
 def cells(*values: object) -> bytes:
-    """Part of a CSV row."""
-    row = io.StringIO()
-    csv.writer(row).writerow(map(as_text, values))
-    return row.getvalue().removesuffix("\r\n").encode()
+    """Part of a CSV row. The csv module would take a character at a time, and names and stacks are long."""
+    return ",".join([_quoted(str(as_text(value))) for value in values]).encode()
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text or "\n" in text or "\r" in text else text

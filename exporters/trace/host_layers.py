@@ -10,11 +10,16 @@ from ...stream.links import senders_of
 from ...stream.store import Store
 from ...stream.table import Spans
 from ..rendering import Number, each_line
-from .events import FIRST_EXTRA_THREAD, Process, encode, members
+from .events import FIRST_EXTRA_THREAD, Process, encode
 from .scopes import Scopes
 
 ANNOTATION_THREADS = FIRST_EXTRA_THREAD * 3 // 2
-_CATEGORIES = {OpKind.FRAME: "python_function", OpKind.ENQUEUE: "enqueue", OpKind.DEQUEUE: "dequeue", OpKind.GC: "gc"}
+_CATEGORIES: dict[int, bytes] = {
+    OpKind.FRAME: b',"cat":"python_function"',
+    OpKind.ENQUEUE: b',"cat":"enqueue"',
+    OpKind.DEQUEUE: b',"cat":"dequeue"',
+    OpKind.GC: b',"cat":"gc"',
+}
 
 
 def described(store: Store, rows: Array) -> Array:
@@ -44,8 +49,8 @@ def _about_ops(store: Store, ops: Array, is_torch: bool) -> list[Array]:
     strings, is_paired = store.strings, (ops["number"] >= 0) & (ops["kind"] != OpKind.MARK) & is_torch
 
     def describe(name: int, detail: int, kind: int, paired: bool) -> bytes:
-        head = members({"name": strings[name], "cat": _CATEGORIES.get(OpKind(kind), "cpu_op" if is_torch else None)})
-        args = strings[detail].encode()
+        head = b'"name":' + encode(strings[name]) + _CATEGORIES.get(kind, b',"cat":"cpu_op"' * is_torch)
+        args = strings[detail].encode() if detail else b""
         if paired:
             args = args[:-1] + b"," if detail else b"{"
         return head + b',"args":' * bool(args) + args
