@@ -125,7 +125,7 @@ class _Merge:
             window = Window(recordings, self._stored, self._request.max_skew, reached + MILLISECOND)
             summaries += window.tabulate(table, number)
             self._notes += window.notes
-            reached = max(reached, *(each.shown[1] + each.line.at(each.shown[1]) for each in recordings))
+            reached = max(reached, *(end + each.line.at(end) for each in recordings for end in each.survey.extent))
         if len(choice.windows) > 1:
             self._notes.append(
                 f"the captures are of {len(choice.windows)} separate windows or runs; each is aligned by itself"

@@ -1,6 +1,6 @@
 """One trace that takes the layers of capture after capture, each moved onto the common clock."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import IO, Any, NamedTuple
 
 from ...stream.alignment.links import Line
@@ -51,12 +51,12 @@ class _Events(Events):
 class _Process(Process):
     events: _Events
 
-    def slices(self, title: str, threads: Array, start: Array, end: Array, *rest: Any, **named: Any) -> Array:
-        return super().slices(title, threads, self.events.stretched(start), self.events.stretched(end), *rest, **named)
+    def draw(self, title: str, threads: Array, start: Array, end: Array, *about: Any) -> Array:
+        return super().draw(title, threads, self.events.stretched(start), self.events.stretched(end), *about)
 
-    def counters(self, name: str, times: Array, values: Mapping[str, Array]) -> None:
+    def counters(self, name: str, times: Array, key: str, values: Array) -> None:
         kept = within(times, self.events.chosen)
-        super().counters(name, self.events.stretched(times[kept]), {key: each[kept] for key, each in values.items()})
+        super().counters(name, self.events.stretched(times[kept]), key, values[kept])
 
 
 class MergedTrace:

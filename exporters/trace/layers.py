@@ -38,10 +38,12 @@ class Layers:
         firsts = [table.extent()[0] for table in dated] + [self._first_op] * self._is_aligned
         self._first = min(*firsts, engine.call_extent[0])
         self._shift = 0 if self._is_aligned else (self._first if self._first < NEVER else 0) - self._first_op
-        lasts = [table.extent()[1] for table in dated] + [engine.call_extent[1]]
-        if self._first_op < NEVER and self._clock.timed:
-            lasts += (table.extent()[1] + self._shift for table in (store.ops, store.queue_ops) if len(table))
-        self.extent = self._first if self._first < NEVER else 0, max(0, *lasts)  # of the times in the trace
+        extents = [*(table.extent() for table in dated), engine.call_extent]
+        for device, timeline in store.devices.items():
+            extents += timeline.collectives.extent(), engine.steps[device].table.extent()
+        for table in (store.ops, store.queue_ops) if self._clock.timed else ():
+            extents += [(table.extent()[0] + self._shift, table.extent()[1] + self._shift)] if len(table) else []
+        self.extent = min(first for first, _ in extents), max(last for _, last in extents)  # of the trace's times
         self._devices = {
             device: DeviceLayers(store, timeline, engine.steps[device].table, self._is_torch)
             for device, timeline in sorted(store.devices.items())

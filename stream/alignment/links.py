@@ -14,6 +14,7 @@ FEWEST_PAIRS = 4  # fewer say nothing about their scatter
 OUTLIER_NS, OUTLIER_MEDIANS = 100_000, 10
 COVERED = 0.95
 ROUNDS = 8
+LOOSE_SHARE = 0.25  # of their duration: collectives whose ends usually differ by more are not the same ones
 # A stage's transfers go to either side, and a group of unknown name may be several.
 SURE_SHARE, OTHER_SHARE = 0.8, 0.4
 ALL_PAIRS_UP_TO = 8
@@ -88,6 +89,9 @@ class Linker:
             return None
         fit, own, found = followed
         ours, theirs = ours.take(own), theirs.take(found)
+        shorter = np.minimum(ours["end"] - ours["start"], theirs["end"] - theirs["start"])
+        if fit.typical > max(OUTLIER_NS, LOOSE_SHARE * np.median(shorter)):
+            return None
         error = fit.scatter
         if len(own) < FEWEST_PAIRS or set(ours["role"].tolist()) in ({Role.SEND}, {Role.RECEIVE}):
             # A steady lag of one side would not show. But neither can have ended before the other began.
@@ -114,6 +118,7 @@ class _Fit(NamedTuple):
     line: Line
     scatter: int
     rate_error: float
+    typical: float = 0  # difference of the ends
 
 
 def _follow(ours: Array, theirs: Array, first: Guess) -> tuple[_Fit, Array, Array] | None:
@@ -146,7 +151,8 @@ def _fit(times: Array, gaps: Array) -> _Fit:
         rate = float((weights * (x - x_mean) * (y - y_mean)).sum()) / spread
         rest = y - y_mean - rate * (x - x_mean)
     rest = np.abs(rest)
-    usual = rest[rest <= max(OUTLIER_NS, OUTLIER_MEDIANS * float(np.median(rest)))]
+    typical = float(np.median(rest))
+    usual = rest[rest <= max(OUTLIER_NS, OUTLIER_MEDIANS * typical)]
     scatter = NOISE_NS + float(np.quantile(usual, COVERED)) * (1 + FEWEST_PAIRS / len(usual))
     line = Line(offset + round(y_mean), rate, origin + round(x_mean))
-    return _Fit(line, round(scatter), min(MAX_DRIFT, 3 * scale / spread**0.5))
+    return _Fit(line, round(scatter), min(MAX_DRIFT, 3 * scale / spread**0.5), typical)

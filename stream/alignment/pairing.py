@@ -19,7 +19,7 @@ SLACK_NS = 20_000
 NOISE_NS = 1000  # no fit counts as closer than this
 PROBE_ROWS, FEWEST_PROBE_ROWS, PROBE_REACH_NS = 48, 8, SECOND // 2
 ANCHORS = 4
-NEAREST_TRIED, ORDINALS_TRIED = 256, 8  # to either side
+NEAREST_TRIED, NEAREST_UNDATED, ORDINALS_TRIED = 256, 4096, 8  # to either side
 SIGMAS = 2.5  # by which a fit must be worse to be ruled out
 AGREEING = 0.75
 SHARE_MARGIN = 0.1
@@ -47,7 +47,8 @@ def guess(ours: Array, theirs: Array, are_marked: bool, max_skew: int | None, le
     """None if at no offset within `max_skew` that share of our collectives has a counterpart."""
     our_part, their_part = _common(ours, theirs, are_marked)
     places = _probe(ours, our_part)
-    probe, offsets = ours.take(places), _candidates(ours, theirs, places, our_part, their_part)
+    reach = NEAREST_UNDATED if max_skew is None else NEAREST_TRIED
+    probe, offsets = ours.take(places), _candidates(ours, theirs, places, our_part, their_part, reach)
     if not len(offsets := offsets[np.abs(offsets) <= max_skew] if max_skew is not None else offsets):
         return None
     slack = SLACK_NS + int(MAX_DRIFT * np.ptp(probe["end"]))
@@ -122,7 +123,7 @@ def _probe(ours: Array, part: Array) -> Array:
     return np.sort(part[np.argsort(distance, kind="stable")[:count]])
 
 
-def _candidates(ours: Array, theirs: Array, probe: Array, our_part: Array, their_part: Array) -> Array:
+def _candidates(ours: Array, theirs: Array, probe: Array, our_part: Array, their_part: Array, reach: int) -> Array:
     our_keys, their_keys, offsets = _keys(ours), _keys(theirs, mirrored=True), []
     for anchor in np.unique(probe[np.linspace(0, len(probe) - 1, ANCHORS).astype(np.intp)]).tolist():
         end, alike = ours["end"][anchor], their_keys == our_keys[anchor]
@@ -130,7 +131,7 @@ def _candidates(ours: Array, theirs: Array, probe: Array, our_part: Array, their
         nearest, ordinal = times.searchsorted(end), (our_keys[our_part[our_part < anchor]] == our_keys[anchor]).sum()
         in_order = their_part[alike[their_part]][max(0, ordinal - ORDINALS_TRIED) : ordinal + ORDINALS_TRIED]
         offsets += [
-            times[max(0, nearest - NEAREST_TRIED) : nearest + NEAREST_TRIED] - end,
+            times[max(0, nearest - reach) : nearest + reach] - end,
             theirs["end"][in_order] - end,
         ]
     return np.unique(np.concatenate(offsets))
