@@ -1,89 +1,193 @@
-"""A step's time from its bytes to /metrics, and what the daemon costs. Usage: python tests/benchmarks/latency.py
+"""The daemon under a live load: the delay from a step's bytes to /metrics, a scrape's time, and what it all costs.
 
-Simulated ranks, eight unless stated, write in real time. A step's bytes count as on disk from the first moment at
-which one pass over the files so far gives that step whole.
+Usage: python tests/benchmarks/latency.py [--seconds 10] [--cache DIR] [--no-files] [CASE...]
+From Python: `measure(CASES[name])` returns the figures as a dict.
+
+One rank of a simulated job is generated beforehand, which takes three times as long as the run; --cache keeps it. A
+process of its own then writes a copy for each device, all in lockstep, at the stated rate of kernels. A step's bytes
+count as on disk once both its mark and the device's slice with its last task are.
+
+Each kernel comes with 2.4 records of the device's log and 4.2 of CANN's on the host. The plain cases add only the
+step marks to that. The `-ops` cases add a framework's full op_range, which has another 6.4 records for each kernel.
 """
 
+import argparse
+import multiprocessing
+import os
+import pickle
+import re
 import sys
 import tempfile
-import threading
 import time
-from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from statistics import median
+from typing import NamedTuple
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from stepwatch.stream.simulator import Job, TrueStep, Write, simulate
-from support.commands import Daemon, until
-from support.engine import files_of, one_pass
-from support.files import append
+from stepwatch.stream.simulator import Job, Write, simulate
+from support.commands import PATIENCE_S, Daemon
+from support.usage import cpu_seconds, resident_mb
 
-BASE = Job(stages=2, replicas=4, layers=8, microbatches=4, kernel_ns=500_000, run_ahead=1)
-JOBS = {
-    "MindSpore, one long window, one rank": replace(BASE, stages=1, replicas=1, steps=60),
-    "torch_npu, one long window": replace(BASE, framework="torch", steps=60),
-    "MindSpore, one long window": replace(BASE, steps=60),
-    "MindSpore, windows of 5 steps": replace(BASE, steps=5, windows=6, gap_steps=5),
+JOB = Job(stages=2, replicas=1, layers=32, microbatches=8, kernel_ns=45_000, run_ahead=1)
+STEP_TASKS = 3105  # its kernels; the tasks of its sends and receives come on top
+TICK_SECONDS = 0.02  # the writer gathers appends for this long, to spare the CPU
+SCRAPE_SECONDS = 0.1
+FIRST_RANK = "node0_40000_"
+
+
+class Case(NamedTuple):
+    devices: int = 8
+    framework: str | None = None  # whose ops are recorded too
+    window_steps: int | None = None  # None: one long window
+    tasks_per_second: int = 20_000  # of each device
+
+
+CASES = {
+    "long": Case(),
+    "windows": Case(window_steps=16),  # back to back, so final files are written all the time
+    "scrape": Case(devices=16, tasks_per_second=10_000),  # the same load in all
+    "long-mindspore-ops": Case(framework="mindspore"),
+    "long-torch-ops": Case(framework="torch"),
 }
 
 
-def has_step(passes, writes, step, count):
-    if (step.capture, count) not in passes:
-        steps = one_pass(files_of(writes[:count]))[1]
-        passes[step.capture, count] = {(each.step, each.kernels) for each in steps if each.phases()}
-    return (step.step, step.kernels) in passes[step.capture, count]
+class Script(NamedTuple):
+    ticks: list  # of (tick, {path: bytes})
+    ready: list  # the tick at which each step is on disk
 
 
-def measure(job, folder):
-    items = list(simulate(job))
-    writes = [item for item in items if isinstance(item, Write)]
-    steps = [item for item in items if isinstance(item, TrueStep) and item.rank == 0]
-    written, seen, scrapes = {}, {}, []
+def take_marks(op_range):
+    """Takes the whole records out of these bytes, and returns those that are step marks."""
+    marks, at = b"", 0
+    while (end := at + 6 + int.from_bytes(op_range[at + 2 : at + 6], "little")) <= len(op_range):
+        if op_range.find(b"ProfilerStep#", at, end) >= 0:
+            marks += op_range[at:end]
+        at = end
+    del op_range[:at]
+    return marks
 
-    def train():
-        for write in writes:
-            time.sleep(max(0, began + (write.at_ns - writes[0].at_ns) / 1e9 - time.monotonic()))
-            append(daemon.root / "run" / write.path, write.data)
-            written[id(write)] = time.monotonic()
 
-    def all_seen():
-        asked = time.monotonic()
-        count = int(daemon.total("steps_total", device="0"))
-        scrapes.append(time.monotonic() - asked)
-        seen.update({place: time.monotonic() for place in range(len(seen), count)})
-        time.sleep(0.08)
-        return count == len(steps)
+def script_of(case, seconds):
+    count = round(seconds * case.tasks_per_second / STEP_TASKS)
+    length = case.window_steps or count
+    job = replace(JOB, framework=case.framework or "torch", steps=length, windows=max(1, round(count / length)))
+    writes, steps = [], []
+    for item in simulate(job):
+        if isinstance(item, Write) and item.path.startswith(FIRST_RANK):
+            writes.append(item)
+        elif not isinstance(item, Write) and item.rank == 0:
+            steps.append(item)
+    duration = len(steps) * STEP_TASKS / case.tasks_per_second
+    tick_ns = (writes[-1].at_ns - writes[0].at_ns) * TICK_SECONDS / duration
+    ticks, marked, slices, op_range = defaultdict(lambda: defaultdict(bytearray)), {}, [], bytearray()
+    for write in writes:
+        tick = int((write.at_ns - writes[0].at_ns) / tick_ns)
+        if case.framework or "FRAMEWORK" not in write.path:
+            ticks[tick][write.path] += write.data
+        if "op_range" in write.path:
+            op_range += write.data
+            marks = take_marks(op_range)
+            marked |= dict.fromkeys(map(int, re.findall(rb"ProfilerStep#(\d+)", marks)), tick)
+            if marks and not case.framework:
+                ticks[tick][write.path] += marks
+        elif "stars_soc" in write.path:
+            slices.append((write.at_ns, tick))
+    ready = [max(marked[step.step], next(tick for at, tick in slices if at >= step.at_ns)) for step in steps]
+    return Script([(tick, dict(appends)) for tick, appends in ticks.items()], ready)
 
-    with Daemon(folder) as daemon:
-        began, trainer = time.monotonic(), threading.Thread(target=train)
+
+def cached_script(case, seconds, cache):
+    if cache is None:
+        return script_of(case, seconds)
+    path = Path(cache, "-".join(map(str, (*case[1:], seconds))))
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(tuple(script_of(case, seconds))))
+    return Script(*pickle.loads(path.read_bytes()))
+
+
+def train(script, folder, copies, written):
+    """Notes in `written` when each copy's part of each tick was on disk."""
+    began, descriptors = time.monotonic(), {}
+    for tick, appends in script.ticks:
+        time.sleep(max(0, began + tick * TICK_SECONDS - time.monotonic()))
+        for copy in range(copies):
+            for path, data in appends.items():
+                if (copy, path) not in descriptors:
+                    target = folder / path.replace("node0", f"node{copy}", 1)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    descriptors[copy, path] = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                os.write(descriptors[copy, path], data)
+            written[tick * copies + copy] = time.monotonic()
+        if len(descriptors) > 500:
+            while descriptors:
+                os.close(descriptors.popitem()[1])
+
+
+def measure(case, seconds=10, cache=None, files=True, on_start=lambda daemon: None):
+    """`cores` is all CPU time until the last final file is written, over the time that the job ran.
+
+    `live_cores` ends with the last step, so it lacks a long window's files. Both count ten scrapes a second, which are
+    `http_cores`. Without `files`, the run ends at the last step too.
+    """
+    script, copies = cached_script(case, seconds, cache), case.devices
+    captures = copies * len({path.partition("/")[0] for _, appends in script.ticks for path in appends})
+    written = multiprocessing.RawArray("d", (script.ticks[-1][0] + 1) * copies)
+    seen, scrapes, live = defaultdict(list), [], None
+    with tempfile.TemporaryDirectory() as scratch, Daemon(Path(scratch)) as daemon:
+        on_start(daemon)
+        pid, began = daemon.process.pid, time.monotonic()
+        cpu_before, loop_before = cpu_seconds(pid), cpu_seconds(pid, main_thread=True)
+        trainer = multiprocessing.get_context("fork").Process(
+            target=train, args=(script, daemon.root / "run", copies, written), daemon=True
+        )
         trainer.start()
-        until(all_seen)
+        text = ""
+        while live is None or (files and f'stepwatch_captures{{state="finished"}} {captures}.0' not in text):
+            asked = time.monotonic()
+            assert asked < began + seconds + PATIENCE_S * (1 if live is None else 5), "gave up waiting"
+            text, now = daemon.get("/metrics")[1], time.monotonic()
+            scrapes.append(now - asked)
+            for copy, count in re.findall(r'stepwatch_steps_total\{device="0".*worker="node(\d+)"\} (\d+)', text):
+                seen[int(copy)] += [now] * (int(count) - len(seen[int(copy)]))
+            if live is None and sum(map(len, seen.values())) == copies * len(script.ready):
+                live = cpu_seconds(pid) - cpu_before
+            time.sleep(max(0.01, asked + SCRAPE_SECONDS - now))
         trainer.join()
-        daemon.wait_until_closed(job.ranks * job.windows)
-        own = dict(line.split() for line in daemon.get("/metrics")[1].splitlines() if line.startswith("process_"))
-        elapsed = time.monotonic() - began
-        assert "again" not in daemon.log
-    delays, passes = [], {}
-    for place, step in enumerate(steps):
-        mine = [write for write in writes if write.path.startswith(step.capture)]
-        inside = [replace(write, path=write.path.partition("/")[2]) for write in mine]
-        count = bisect_left(range(len(inside)), True, key=partial(has_step, passes, inside, step))
-        delays.append(seen[place] - written[id(mine[count - 1])])
-    rate = sum(step.kernels for step in steps) * job.ranks / elapsed
-    cpu, resident = (
-        float(own["process_cpu_seconds_total"]) / elapsed,
-        float(own["process_resident_memory_bytes"]) / 2**20,
-    )
-    return (
-        f"median {median(delays):.2f} s, worst {max(delays):.2f} s; {rate:,.0f} kernels/s take {cpu:.0%} of a core and "
-        f"{resident:.0f} MB; a scrape takes {median(scrapes) * 1000:.0f} ms"
-    )
+        cpu, loop = cpu_seconds(pid) - cpu_before, cpu_seconds(pid, main_thread=True) - loop_before
+        peak, rereads = resident_mb(pid, peak=True), daemon.log.count("reading it again")
+    delays = [
+        at - written[tick * copies + copy]
+        for copy in range(copies)
+        for tick, at in zip(script.ready, seen[copy], strict=True)
+    ]
+    duration = max(written) - began
+    return {
+        "tasks_per_second": len(delays) * STEP_TASKS / duration,
+        "cores": cpu / duration,
+        "live_cores": live / duration,
+        "http_cores": (cpu - loop) / duration,
+        "peak_mb": peak,
+        "delay_median_s": float(np.median(delays)),
+        "delay_p99_s": float(np.quantile(delays, 0.99)),
+        "scrape_median_ms": float(np.median(scrapes)) * 1000,
+        "scrape_p99_ms": float(np.quantile(scrapes, 0.99)) * 1000,
+        "done_after_s": now - max(written),
+        "rereads": rereads,
+    }
 
 
 if __name__ == "__main__":
-    for name, job in JOBS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            print(f"{name}: {measure(job, Path(scratch))}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--seconds", type=int, default=10)
+    parser.add_argument("--cache")
+    parser.add_argument("--no-files", action="store_true", help="do not wait for the last final files")
+    options = parser.parse_args()
+    for name in options.cases or CASES:
+        figures = measure(CASES[name], options.seconds, options.cache, not options.no_files)
+        print(f"{name}:", ", ".join(f"{key} {round(value, 2):g}" for key, value in figures.items()), flush=True)
