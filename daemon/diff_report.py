@@ -60,6 +60,8 @@ def print_comparison(found: Comparison, paths: Sequence[str], top: int) -> None:
     for gap in found.not_compared:
         reasons.setdefault(gap.why, []).append("step time" if gap.what == "step" else gap.what.replace("_", " "))
     remarks = [f"Not compared: {', '.join(what)}. {why[0].upper()}{why[1:]}." for why, what in reasons.items()]
+    if found.step and found.unfit_for_gate:
+        remarks.append(f"The times do not show which is slower: {found.unfit_for_gate}.")
     for remark in [""] * bool(remarks or found.notes) + remarks + found.notes:
         line(remark)
 

@@ -124,6 +124,7 @@ def test_captures_without_marks_pass_the_gate_only_with_the_same_work(tmp_path):
     a, b = pair(tmp_path, unmarked, replace(unmarked, steps=3))
     assert diff(a, a, "--fail-over", "5")["per"] == "capture"
     assert "unlike work" in diff(a, b, "--fail-over", "5", status=1)["gate"]["why"]
+    assert "do not show which is slower" in run(a, b).stdout
 
     write_changed_job(tmp_path / "marked", ONE_RANK, slower("Swish", 2))
     found = diff(a, tmp_path / "marked", "--fail-over", "5", status=1)
