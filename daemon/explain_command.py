@@ -1,6 +1,5 @@
 """`stepwatch explain`: the spikes of a running daemon or of finished captures with their causes, and advice."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -12,12 +11,9 @@ from urllib.parse import urlencode
 import click
 import msgspec
 
-from ..exporters.labels import Labels
-from ..exporters.series import Arrival, Series
 from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, spike_view
 from ..stream.baseline import MIN_STEPS, STEP
-from ..stream.columns import SECOND
 from ..stream.costs.advice import Advice, advise_runs
 from ..stream.costs.pipeline import Shape
 from ..stream.costs.waste import measure_waste
@@ -27,6 +23,7 @@ from .advice_report import advice_text
 from .analysis import Analysis
 from .analyze_command import report_capture, say, sources_under
 from .config import Config
+from .judging import Judge
 from .naming import window_order
 from .rank_totals import CaptureTotals, Ranks, merge_ranks
 from .text import describe, printable
@@ -70,12 +67,11 @@ class FromCaptures:
         self._unread = iter(sorted(sources, key=window_order))
         self._config, self._choice, self._with_advice = config, choice, with_advice
         self._ranks: Ranks = {}
-        self._series: dict[Labels, Series] = {}
-        self._pids: dict[Labels, int | None] = {}
+        self._judge = Judge()
 
     @property
     def judged_any(self) -> bool:
-        return any(series.monitor.detector.normal for series in self._series.values())
+        return any(series.monitor.detector.normal for series in self._judge.series.values())
 
     def advice(self, shape: Shape) -> list[Advice]:
         deque(self, maxlen=0)  # reads the captures, unless their spikes have been taken
@@ -93,28 +89,20 @@ class FromCaptures:
                 say(f"error: {describe(error)}")
 
     def _spikes(self, analysis: Analysis) -> Iterator[Found]:
-        reading, waiting = analysis.reading, dict[Labels, Found]()
+        reading, waiting = analysis.reading, dict[int | None, Found]()
         totals = CaptureTotals(reading, measure_waste)
         for finished in analysis.finished():
             step = finished.step
             totals.add(finished, self._with_advice and self._choice.step in (None, step.step))
             if step.step is None or step.cut_short:
                 continue
-            # Without a device, only the process tells two ranks of one host apart.
-            labels = reading.labels(step.device)
-            key = labels if labels.device else labels._replace(device=f"pid {reading.pid}")
-            if (series := self._series.get(key)) is None:
-                series = self._series[key] = Series(labels, 1, self._config.quiet_seconds)
-            if self._pids.setdefault(key, reading.pid) != reading.pid:
-                self._pids[key] = reading.pid
-                series.restart()
-            series.learn(reading.rank_info)
-            series.count(finished, Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old=False))
+            spike = self._judge.judge(reading, finished)
             # A spike waits for the next step, which belongs in its trace.
-            if key in waiting:
-                yield waiting.pop(key)
-            if (spikes := series.monitor.spikes) and spikes[-1].step is step:
-                waiting[key] = Found(spike_view(series, spikes[-1]), partial(excerpt, spikes[-1].around))
+            if step.device in waiting:
+                yield waiting.pop(step.device)
+            if spike:
+                view = spike_view(self._judge.series_of(reading, step.device), spike)
+                waiting[step.device] = Found(view, partial(excerpt, spike.around))
         merge_ranks(self._ranks, totals.ranks())
         yield from waiting.values()
 
