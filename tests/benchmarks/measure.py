@@ -1,0 +1,45 @@
+"""Times whole processes."""
+
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+RUNS = 3
+MHZ = 2445.41  # of the real op_range records
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak resident memory of the largest process
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
+
+
+def process(*command):
+    """GNU time is between, because a child starts with its parent's peak memory."""
+    began = time.perf_counter()
+    done = subprocess.run(["time", "-f", "%M", *map(str, command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return Cost(time.perf_counter() - began, int(done.stderr.split()[-1]) / 1024)
+
+
+def typical(measure, *arguments, runs=RUNS):
+    """The median of some runs, each of which also gets an empty folder."""
+    costs = []
+    for _ in range(runs):
+        with tempfile.TemporaryDirectory() as scratch:
+            costs.append(measure(*arguments, Path(scratch)))
+    return Cost(*map(median, zip(*costs, strict=True)))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*titles):
+    row(*titles)
+    row(*["---"] * len(titles))

@@ -1,0 +1,25 @@
+"""The benchmarks, as Markdown tables. Usage: python tests/benchmarks/run.py FOLDER [SECTION...]
+
+FOLDER keeps the inputs, about 6 GB. The variables of docs/development.md name the real captures and the vendors' tools.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from commands import commands
+from inputs import input_in
+from throughput import large, shapes
+from vendors import vendors
+
+SECTIONS = {section.__name__: section for section in (vendors, large, shapes, commands)}
+
+if __name__ == "__main__":
+    if not sys.argv[1:] or set(sys.argv[2:]) - SECTIONS.keys():
+        sys.exit(f"{__doc__}The sections are {', '.join(SECTIONS)}.")
+    (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[2:] or SECTIONS:
+        print(f"\n## {name}\n", flush=True)
+        SECTIONS[name](partial(input_in, folder))
