@@ -3,6 +3,7 @@
 import os
 import secrets
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,5 +72,5 @@ class Client:
         except urllib.error.URLError as error:
             raise OSError(0, f"the daemon does not answer: {error.reason}", self.url) from None
 
-    def json(self, path: str) -> Any:
-        return msgspec.json.decode(self.get(path))
+    def json(self, path: str, **query: object) -> Any:
+        return msgspec.json.decode(self.get(f"{path}?{urllib.parse.urlencode(query)}" if query else path))

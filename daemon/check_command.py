@@ -10,6 +10,7 @@ import click
 from .check_captures import check_captures
 from .check_findings import Finding
 from .check_host import check_disk, check_mounts, check_own_folder, check_port, check_watch_limit
+from .check_trigger import check_trigger
 from .config import Config, address
 from .process import own_folders
 from .text import printable
@@ -40,5 +41,7 @@ def _findings(config: Config) -> Iterator[Finding]:
     roots = list(dict.fromkeys(Path(os.path.realpath(watch.path)) for watch in config.watches))
     yield from check_mounts(roots, config.state_folder)
     yield from check_watch_limit(roots)
+    for settings in config.trigger:
+        yield from check_trigger(settings, roots)
     for root in roots:
         yield from check_captures(root, config)

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from .config_types import Megabytes, Seconds, Text
+from .config_types import Level, Megabytes, Seconds, Text
 from .history.settings import HistorySettings
+from .trigger.settings import TriggerSettings
 
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_LISTEN = "127.0.0.1:19817"
@@ -39,7 +40,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     not_pipeline_groups: tuple[str | int, ...] = ()
     trace_format: Literal["chrome", "vendor"] = "chrome"
     steps: str | int | tuple[str | int, ...] = ()
-    level: Annotated[int, Meta(ge=0, le=2)] = 2
+    level: Level = 2
     files: tuple[str, ...] = ()
     gzip: bool = False
     indent: bool = False
@@ -54,6 +55,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     forget_seconds: Seconds = 86_400
     window_steps: Annotated[int, Meta(ge=1, le=100_000)] = 256
     history: HistorySettings | None = None
+    trigger: tuple[TriggerSettings, ...] = ()
 
     @property
     def watches(self) -> list[Watch]:
@@ -85,7 +87,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
         return msgspec.structs.replace(self, **{key: value for key, value in options.items() if value is not None})
 
 
-_TABLES: dict[str, type[msgspec.Struct]] = {"watch": Watch, "history": HistorySettings}
+_TABLES: dict[str, type[msgspec.Struct]] = {"watch": Watch, "history": HistorySettings, "trigger": TriggerSettings}
 
 
 def address(listen: str) -> tuple[str, int]:
@@ -121,11 +123,12 @@ def load(path: Path) -> Config:
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
-        for key in ("watch", "files", "workers"):
+        for key in ("watch", "files", "workers", "trigger"):
             if isinstance(table.get(key), str | dict):
                 table[key] = [table[key]]
-        if isinstance(level := table.get("level"), str):
-            table["level"] = level_number(level)
+        sections = table["trigger"] if isinstance(table.get("trigger"), list) else []
+        for each in (table, *(each for each in sections if isinstance(each, dict))):
+            _read_as_typed(each)
         if isinstance(format := table.get("trace_format"), str):
             table["trace_format"] = format.lower()
         config = msgspec.convert(table, Config, strict=False)
@@ -148,7 +151,20 @@ def load(path: Path) -> Config:
     watches = tuple(Watch(anchored(each.path) or "", each.run) for each in config.watches)
     paths = {key: anchored(getattr(config, key)) for key in ("output", "state", "tls_cert", "tls_key")}
     history = config.history and msgspec.structs.replace(config.history, path=anchored(config.history.path))
-    return config.changed(watch=watches, history=history, **paths)
+    triggers = tuple(msgspec.structs.replace(each, path=anchored(each.path)) for each in config.trigger)
+    if len({each.file for each in triggers}) < len(triggers):
+        raise ConfigError(f"{path}: trigger: two sections have the same path")
+    if len(triggers) > 1 and len({each.run for each in triggers} - {None}) < len(triggers):
+        raise ConfigError(f"{path}: trigger: with several sections each needs its own run, to tell their windows apart")
+    return config.changed(watch=watches, history=history, trigger=triggers, **paths)
+
+
+def _read_as_typed(table: dict[str, Any]) -> None:
+    for key in ("level", "spike_level"):
+        if isinstance(level := table.get(key), str):
+            table[key] = level_number(level)
+    if isinstance(budget := table.get("budget_percent"), str):
+        table["budget_percent"] = budget.strip("% ")
 
 
 def _with_plain_keys(value: Any) -> Any:

@@ -19,6 +19,7 @@ from .server import Server, serving
 from .service import Service
 from .state import StateFile, locked
 from .tls import identity_of
+from .trigger.triggers import Triggers
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 def own_folders(config: Config) -> dict[str, Path]:
     """Those that the daemon writes to, by their keys."""
     folders = {"state": config.state_folder, "output": config.output_folder}
+    if config.history and config.history.path:
+        folders["history.path"] = Path(config.history.path).resolve()
     for key, folder in folders.items():
         if inside := enclosing_capture(folder):
             raise ConfigError(f"{key} is inside the capture {inside}, which is never written to")
@@ -66,6 +69,7 @@ def run_daemon(
             server = Server(listen, service, token, identity)
         except OSError as error:
             raise OSError(error.errno, f"cannot listen on {config.listen}: {error.strerror}") from None
+        server.collectors.register(triggers := Triggers(service))
         stack.enter_context(serving(server))
         if identity:
             publish(config.state_folder, identity)
@@ -85,6 +89,7 @@ def run_daemon(
                 notifier.reloading()
                 config_is_good = reload(server, read_config)
                 notifier.ready()
+            triggers.tend()
             notifier.working(lambda: _status(service, config_is_good))
             lines.keep_house()
 

@@ -13,7 +13,7 @@ from .tls import identity_of
 
 log = logging.getLogger(__name__)
 
-_NEED_A_RESTART = "listen", "state", "output", "window_steps"
+_NEED_A_RESTART = "listen", "state", "output", "window_steps", "history"
 _TLS = "tls_cert", "tls_key"  # the certificate can be renewed, but TLS cannot be turned on or off
 
 

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import click
+
+from ..config import level_number
+from ..trigger.settings import MAX_STEPS
+from ._options import EXISTING_FOLDER, config_from, daemon_options, explained, finite
+
+
+@click.command()
+@click.argument("folder", required=False, type=click.Path(readable=False))
+@click.option("--run", metavar="NAME", help="The job's run, if several jobs write windows.")
+@click.option("--steps", type=click.IntRange(1, MAX_STEPS), metavar="N", help="The window's length.  [default: 5]")
+@click.option("--start-step", type=click.IntRange(1, 2**31 - 1), metavar="N", help="By default, as soon as can be.")
+@click.option("--level", metavar="0|1|2", help="The profiler level. By default, the file's.")
+@click.option("--replace", is_flag=True, help="Ask even if another request is pending.")
+@click.option("--wait", is_flag=True, help="Wait for the window, and ask further ahead if none comes.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    callback=finite,
+    metavar="SECONDS",
+    help="Wait, but no longer than this.",
+)
+@click.option("--captures", type=EXISTING_FOLDER, metavar="DIR", help="Look for windows here, and ask no daemon.")
+@daemon_options
+def capture(
+    folder: str | None,
+    run: str | None,
+    steps: int | None,
+    start_step: int | None,
+    level: str | None,
+    replace: bool,
+    wait: bool,
+    timeout: float | None,
+    captures: Path | None,
+    file: Path | None,
+    state: str | None,
+) -> None:
+    """Ask a running job for a short window, through the profiler_config.json in FOLDER.
+
+    FOLDER may be left out if the config has a [[trigger]] section. Exits with 1 if the file cannot be used, or if no
+    window came.
+    """
+    from msgspec.structs import replace as changed
+
+    from ..trigger.command import Capturing, chosen_job, sight_for
+
+    with explained():
+        config = config_from(file, state=state)
+        job = chosen_job(config, folder, run)
+        job = changed(job, steps=steps or job.steps, level=job.level if level is None else level_number(level))
+        capturing = Capturing(job, sight_for(config, job, captures), start_step, replace)
+        if wait or timeout:
+            capturing.ask_and_wait(timeout)
+        else:
+            capturing.ask()

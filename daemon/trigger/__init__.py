@@ -1,0 +1,1 @@
+"""Asks running jobs for short windows, through their dynamic profilers."""
