@@ -62,6 +62,17 @@ def test_a_job_of_unknown_pace_is_found_and_then_followed(tmp_path, pace, misses
     assert daemon.outcomes["schedule", "ignored"] == misses
 
 
+@pytest.mark.parametrize(("cost", "step"), [(5, 0), (2.5, 50_000)])
+def test_steps_that_are_much_slower_in_a_window_cause_no_miss(tmp_path, cost, step):
+    job = ModelJob(tmp_path, MINDSPORE, 0.1, step)
+    job.profiling_cost = cost
+    daemon = job.add_daemon(every_minutes=3)
+    if step:
+        job.edit(start_step=step + 100, stop_step=step + 104)
+    get_windows(job, 4)
+    assert not daemon.outcomes["schedule", "ignored"]
+
+
 def test_a_stated_pace_finds_a_job_that_has_long_been_running(tmp_path):
     job = ModelJob(tmp_path, MINDSPORE, 2)
     job.run(HOUR, tick=HOUR)

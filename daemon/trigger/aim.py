@@ -17,7 +17,8 @@ PACES = (0.02, 0.16), (0.005, 0.02), (0.16, 30.0)
 YOUNG_SECONDS = 180  # an older file is more likely left from an earlier job, or belongs to a slow one
 HOLD_SECONDS = 6 * 3600  # for a job that may be gone. It grows with each round of guesses
 LONGEST_RETRY_SECONDS = 600  # of a request for "now"
-MEASURED_SPREAD, GUESSED_SPREAD, SPREAD_FOR_A_MISS = 1.1, 1.3, 1
+SPREAD = 1.1  # how far off a pace may be. Each miss adds 1
+PROFILING_COST = 3  # how much slower a small model's steps may be in a window, until the time between two says more
 MAX_STEP = 2**31 - 10**5  # MindSpore's older releases pack it into 32 bits
 
 
@@ -107,8 +108,8 @@ class Aiming:
         return self._around(0 if turn == 2 else last.start, last.opened_at, rounds + (turn == 1), hold)
 
     def _around(self, step: int, at: float, misses: int, hold: float) -> _Guess:
-        spread = (MEASURED_SPREAD if self._memory.measured_pace else GUESSED_SPREAD) + SPREAD_FOR_A_MISS * misses
-        return _Guess(step, at, min(self._paces) / spread, max(self._paces) * spread, hold)
+        spread, cost = SPREAD + misses, 1 if self._memory.measured_pace else PROFILING_COST
+        return _Guess(step, at, min(self._paces) / spread / cost, max(self._paces) * spread, hold)
 
     def _new_job(self, at: float, hold: float) -> _Guess:
         """It may queue and compile for any time, and MindSpore reads the request when it starts."""

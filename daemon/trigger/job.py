@@ -236,6 +236,11 @@ class Job:
                 memory.measured_pace = max(LEAST_PACE, (window.opened_at - last.opened_at) / between)
             else:
                 between = min(between, window.start)  # how far the earlier job got is unknown
+        if window.start and memory.profiled_pace and not memory.measured_pace:
+            # The job may be older than its file, so this pace is believed only near the other.
+            since_birth = (window.opened_at - (memory.search_from or now)) / window.start
+            if memory.profiled_pace / 10 < since_birth < memory.profiled_pace:
+                memory.measured_pace = since_birth
         memory.owed_steps = max(0, memory.owed_steps - between * self.settings.budget_percent / 100) + window.steps
         memory.open, memory.last, memory.misses = None, window, 0
         if memory.has_ended and (window.pid or window.opened_at > (memory.search_from or 0)):

@@ -38,7 +38,7 @@ class ModelJob(Sight):
     def __init__(self, folder, form, pace, step=0, pid=NO_PID):
         self.folder, self.path = folder, write_form(folder, form)
         self.pace, self.step, self.pid = pace, step, pid
-        self.now = time.time()
+        self.now, self.profiling_cost = time.time(), 1.05
         self.windows = []  # the first step, length, level and time of each
         self.spike_in = lambda window: False
         self.daemons, self.log = [], []
@@ -100,7 +100,9 @@ class ModelJob(Sight):
 
     def steps(self, run, count):
         first = self.windows[-1][0] if "active" in read_form(self.folder) else 0
-        return [Step(step=first + each, duration_ns=round(self.pace * 1.05e9)) for each in range(count)]
+        return [
+            Step(step=first + each, duration_ns=round(self.pace * self.profiling_cost * 1e9)) for each in range(count)
+        ]
 
     def last_spike(self, run):
         return max((window[3] + self.pace for window in self.windows if self.spike_in(window)), default=0)

@@ -15,6 +15,8 @@ def main(root, path):
     _stand_in_for_torch_npu(root)
     for name in ("torch", "torch_npu.npu", "torch_npu.utils.collect_env"):
         sys.modules[name] = mock.MagicMock()
+    sys.modules["torch_npu"]._C = mock.MagicMock()
+    sys.modules["torch_npu.utils"]._should_print_warning = lambda: True
     from torch_npu.profiler._dynamic_profiler import _dynamic_profiler_config_context as context
     from torch_npu.profiler._dynamic_profiler._dynamic_profiler_monitor_shm import (
         DynamicProfilerShareMemory,
