@@ -41,8 +41,9 @@ class Analysis:
         output: str | os.PathLike[str] | None = None,
         on_progress: OnProgress = lambda *_: None,
         keep_links: bool = False,
+        jobs: int | None = 1,
     ) -> None:
-        self.reading = Reading(source, config or Config(), keep_links=keep_links)
+        self.reading = Reading(source, config or Config(), keep_links=keep_links, jobs=jobs)
         self.manifest: Manifest | None = None
         self.folder: Path | None = None
         self._steps = step_ranges(self.reading.config.steps)

@@ -39,7 +39,7 @@ def analyze_paths(
     options_of(config)
     sources, all_found = sources_under(paths)
     with stream_in_order(
-        lambda source: _analyze(source, config, output, as_json),
+        lambda source: _analyze(source, config, output, as_json, jobs if len(sources) == 1 else 1),
         sources,
         jobs,
         rivalry=lambda source: wanted_folder(source, config),
@@ -61,10 +61,12 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
     return list(sources.values()), not errors
 
 
-def _analyze(source: Source, config: Config, output: str | None, as_json: bool) -> Iterator[bytes | str | _Verdict]:
+def _analyze(
+    source: Source, config: Config, output: str | None, as_json: bool, jobs: int | None
+) -> Iterator[bytes | str | _Verdict]:
     """What is to be printed. This may run in a worker process."""
     with ExitStack() as stack:
-        analysis = Analysis(source, config, output, _progress(stack, as_json))
+        analysis = Analysis(source, config, output, _progress(stack, as_json), jobs=jobs)
         if as_json:
             yield from (msgspec.json.encode(analysis.reading.record(step)) + b"\n" for step in analysis)
         else:

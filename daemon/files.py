@@ -2,20 +2,23 @@
 
 import os
 import sqlite3
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..stream.imports import Access
 from .discovery import Source
 from .layout import open_plain
+from .spread import spread
 
 
-def access(source: Source) -> Access:
+def access(source: Source, stack: ExitStack, jobs: int | None) -> Access:
+    """With any `jobs` but 1, large traces are decoded in worker processes, which end with `stack`."""
     return Access(
         open=lambda name: open(open_plain(source.folder / name), "rb"),
         connect=lambda name: _connect(source.folder / name),
         exists=lambda name: os.path.lexists(source.folder / name),
         alone=bool(source.file),
+        spread=None if jobs == 1 else lambda name, work: spread(stack, source.folder / name, work, jobs),
     )
 
 

@@ -39,14 +39,16 @@ def _label(value: object) -> str:
 
 
 class Reading:
-    def __init__(self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False) -> None:
+    def __init__(
+        self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False, jobs: int | None = 1
+    ) -> None:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
         self._offered = 0, False  # how many names the imports have had, and whether the rank was known then
         self.spool = SpoolFiles(spool, config.min_free_mb)
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
-        self.engine = Engine(self.spool.new, settings, access(source))
+        self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
         self.tail = Tail(source, self._belongs)
         self.had_op_range_at_first: bool | None = None
         self._opened_at = time.time()

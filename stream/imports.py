@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import IO, NamedTuple
 
-from .formats.form import TIMELINE, Database, File, Form, Part, Reader, Target
+from .formats.form import TIMELINE, Database, File, Form, Part, ReadDatabase, Reader, Spread, Target
 from .formats.forms import Holdings
 from .formats.msprof.reader import ProfReader
 from .formats.unzip import PIECE_BYTES, Unzipper, is_zipped
@@ -22,6 +22,7 @@ class Access(NamedTuple):
     connect: Callable[[str], sqlite3.Connection]
     exists: Callable[[str], bool]
     alone: bool = False  # the capture is a single file
+    spread: Spread | None = None
 
 
 class Imports:
@@ -34,6 +35,8 @@ class Imports:
         self._form_of: dict[str, Form] = {}  # of the chosen exports
         self._readers: dict[Form, Reader] = {}
         self._unzippers: dict[str, Unzipper] = {}
+        self._begun: set[str] = set()
+        self._opened = ""  # the file that is being read whole
         self._gave: dict[Form, Part] = {}
 
     @property
@@ -69,8 +72,12 @@ class Imports:
         if form.reader is None or form in self._gave:
             return
         reader = self._reader(form)
-        if is_zipped(name) and name not in self._unzippers:
-            self._unzippers[name] = Unzipper(name, self._target(form, None))
+        if name not in self._begun:
+            self._begun.add(name)
+            if is_zipped(name):
+                self._unzippers[name] = Unzipper(name, self._target(form, None))
+            elif self._access and self._access.spread:
+                reader.look_ahead(name, self._access.spread)
         for piece in self._unzippers[name].pieces(data) if is_zipped(name) else (data,):
             reader.add(name, piece)
             yield
@@ -119,27 +126,32 @@ class Imports:
             target.report(gone[0], 0, "it was deleted before the capture ended", Damage.MISSING_FILE, len(gone))
         if not (names := tuple(filter(self._access.exists, names))):
             return
-        opened = [names[0]]
+        self._opened = names[0]
         try:
             if form.read:
-                yield from form.read(target, [File(name, partial(self._open, name, target, opened)) for name in names])
-            for opened[0] in names if form.query else ():
-                assert form.query
-                with closing(self._access.connect(opened[0])) as connection:
-                    try:
-                        yield from form.query(target, Database(opened[0], connection))
-                    except MemoryError as error:  # how SQLite refuses a size that a damaged row claims
-                        raise sqlite3.DatabaseError("a row needs more memory than there is") from error
+                yield from form.read(target, [File(name, partial(self._open, name, target)) for name in names])
+            elif form.query:
+                for name in names:
+                    yield from self._query(form.query, name, target)
         # SQLite's messages and column names quote the file, and Python decodes those strictly.
         except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
-            target.report(opened[0], 0, f"cannot be read: {cause}", Damage.UNREADABLE)
+            target.report(self._opened, 0, f"cannot be read: {cause}", Damage.UNREADABLE)
             if form.query and target.parts & TIMELINE and self._found(target) & target.parts & TIMELINE:
                 self.staging.cut_short(None)
 
-    def _open(self, name: str, target: Target, opened: list[str]) -> IO[bytes]:
+    def _query(self, query: ReadDatabase, name: str, target: Target) -> Iterator[None]:
         assert self._access
-        opened[0] = name
+        self._opened = name
+        with closing(self._access.connect(name)) as connection:
+            try:
+                yield from query(target, Database(name, connection))
+            except MemoryError as error:  # how SQLite refuses a size that a damaged row claims
+                raise sqlite3.DatabaseError("a row needs more memory than there is") from error
+
+    def _open(self, name: str, target: Target) -> IO[bytes]:
+        assert self._access
+        self._opened = name
         if not is_zipped(name):
             return self._access.open(name)
         unzipper, copy = Unzipper(name, target), self._store.spool()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
 from io import SEEK_END
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from ..problems import Damage
 from ..staging import Staging
@@ -67,6 +67,10 @@ class Database(NamedTuple):
     connection: sqlite3.Connection
 
 
+# Runs a function of an offset and bytes on each stretch of the named file, in other processes. None is left out.
+Spread: TypeAlias = Callable[[str, Callable[[int, bytes], Any]], Iterator[Any]]
+
+
 class Reader(ABC):
     """Decodes files while they are being written."""
 
@@ -75,6 +79,10 @@ class Reader(ABC):
 
     @abstractmethod
     def is_whole(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def look_ahead(self, name: str, spread: Spread) -> None:
+        """May come before the first bytes of a file that is whole and not zipped."""
 
     @abstractmethod
     def add(self, name: str, data: bytes) -> None: ...

@@ -65,6 +65,23 @@ class EventSplitter(Generic[E]):
                 self._report(len(self._carry), f"the file ends {where}", Damage.TORN_TAIL)
                 self.skipped_bytes += len(self._carry)
 
+    def flush(self) -> list[E]:
+        """The whole events that are still held back."""
+        self._batch, self._single_sizes = b"[]", []
+        return self._one_by_one(final=False) if self._is_reading else []
+
+    @property
+    def is_between_events(self) -> bool:
+        return self._is_reading and not (self._carry or self._is_searching)
+
+    def pass_over(self, count: int) -> None:
+        """That many bytes of whole events will not be fed."""
+        self._offset += count
+
+    @property
+    def _is_reading(self) -> bool:
+        return self._is_open and not (self.is_closed or self._is_abandoned)
+
     def sizes(self) -> list[int]:
         """The bytes of each event that `read` just gave."""
         return [*map(len, _RAW_EVENTS.decode(self._batch)), *self._single_sizes]
@@ -112,12 +129,10 @@ class EventSplitter(Generic[E]):
         return self._is_open
 
     def _quickly(self) -> list[E]:
-        data, searched = self._carry, _GAP_SEARCH_BYTES
+        data = self._carry
         if b"}" not in data:
             return []
-        while not (gaps := list(_GAP.finditer(data, max(0, len(data) - searched)))) and searched < len(data):
-            searched *= 8
-        for gap in gaps[: -CUTS_TRIED - 1 : -1]:
+        for gap in _last_gaps(data)[: -CUTS_TRIED - 1 : -1]:
             try:
                 batch = b"".join((b"[", memoryview(data)[data.index(b"{") : gap.start() + 1], b"]"))
                 events: list[E] = self._decode(batch)
@@ -207,6 +222,22 @@ class EventSplitter(Generic[E]):
 
     def _drop(self, count: int) -> None:
         self._carry, self._offset = self._carry[count:], self._offset + count
+
+
+def whole_events(data: bytes) -> tuple[int, int, bytes] | None:
+    """For bytes from anywhere in a trace: the first and last seeming ends of events, and all between as an array."""
+    first, last = _GAP.search(data), _last_gaps(data)[-1:]
+    if not (first and last and first.start() < last[0].start()):
+        return None
+    start, stop = first.start() + 1, last[0].start() + 1
+    return start, stop, b"".join((b"[", memoryview(data)[data.index(b"{", start) : stop], b"]"))
+
+
+def _last_gaps(data: bytes) -> list[re.Match[bytes]]:
+    searched = _GAP_SEARCH_BYTES
+    while not (gaps := list(_GAP.finditer(data, max(0, len(data) - searched)))) and searched < len(data):
+        searched *= 8
+    return gaps
 
 
 def _start_in(data: bytes) -> int | None:

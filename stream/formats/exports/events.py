@@ -199,9 +199,9 @@ class Columns:
         wanted = self._wanted_arrows()
         others = [event for event in events if event.ph == "M" or event.cat in wanted]
         for event in others:
-            if event.ph == "M" and len(self.labels) < MAX_LANES and not event.name.endswith("sort_index"):
+            if event.ph == "M" and not event.name.endswith("sort_index"):
                 thread = event.tid if event.name == "thread_name" else 0
-                self.labels[file, event.name, event.pid, thread] = str(event.args.name or event.args.labels)[:200]
+                self.label((file, event.name, event.pid, thread), str(event.args.name or event.args.labels)[:200])
         arrows = [event for event in others if event.ph in ("s", "f")]
         return join((rows, self._arrows(arrows)), EVENT) if arrows else rows, transfers
 
@@ -211,6 +211,21 @@ class Columns:
         slices = (place for place, event in enumerate(events) if event.ph == "X")
         arrows = (place for place, event in enumerate(events) if event.ph in ("s", "f") and event.cat in wanted)
         return [*slices, *arrows]
+
+    def label(self, key: tuple[str, str, int | str, int | str], text: str) -> None:
+        if len(self.labels) < MAX_LANES:
+            self.labels[key] = text
+
+    def lane_number(self, lane: Lane) -> int:
+        if lane not in self._lane_numbers:
+            if len(self.lanes) == MAX_LANES:
+                raise TooLarge(f"the capture's traces have more than {MAX_LANES} threads")
+            if self._lanes_by_file[lane.file] == MAX_FILE_LANES:
+                raise TooLarge(f"it has more than {MAX_FILE_LANES} threads")
+            self._lanes_by_file[lane.file] += 1
+            self._lane_numbers[lane] = len(self.lanes)
+            self.lanes.append(lane)
+        return self._lane_numbers[lane]
 
     def _wanted_arrows(self) -> set[str]:
         return {HANDOFF_ARROWS, *(() if self.has_linked_calls else LAUNCH_ARROWS)}
@@ -327,16 +342,7 @@ class Columns:
         return place
 
     def _lane(self, pid: int | str, tid: int | str, cat: str, sort: Sort) -> int:
-        lane = Lane(self._file, pid, tid, cat, sort)
-        if lane not in self._lane_numbers:
-            if len(self.lanes) == MAX_LANES:
-                raise TooLarge(f"the capture's traces have more than {MAX_LANES} threads")
-            if self._lanes_by_file[self._file] == MAX_FILE_LANES:
-                raise TooLarge(f"it has more than {MAX_FILE_LANES} threads")
-            self._lanes_by_file[self._file] += 1
-            self._lane_numbers[lane] = len(self.lanes)
-            self.lanes.append(lane)
-        return self._lane_numbers[lane]
+        return self.lane_number(Lane(self._file, pid, tid, cat, sort))
 
     def _describe_op(self, joined: bytes) -> int:
         self._cached_bytes += len(joined) + 100

@@ -1,7 +1,10 @@
 """Exported timelines: trace_view.json, msprof's JSON, and Kineto's traces. None is sorted, so rows wait for the end."""
 
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -11,14 +14,15 @@ from ...joins import groups, map_distinct
 from ...problems import Damage, TooLarge
 from ...store import Store
 from ...table import Table
-from ..form import Part, Reader, Target
+from ..form import Part, Reader, Spread, Target
 from . import dating
 from .ascend_lanes import AscendLanes
-from .chrome import EventSplitter
+from .chrome import EventSplitter, whole_events
 from .events import DETAILED_TRANSFER, EVENT, Columns, Event, Sort
 from .host_lanes import HostLanes
 from .kineto_lanes import KinetoLanes
 from .lanes import Handler, Lanes
+from .spans import Span
 
 _BASE = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})')
 _RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{]*?"rank"\s*:\s*([0-9]{1,9})')
@@ -32,6 +36,9 @@ class _File:
         self.first, self.count, self.timeless = NEVER, 0, 0
         self.timeless_bytes = 0
         self.is_refused = False
+        self.fed = self.decoded_until = 0
+        self.spans: Iterator[Span] = iter(())
+        self.next_span: Span | None = None
 
 
 def _is_timed(rows: Array) -> Array:
@@ -49,10 +56,51 @@ class TimelineReader(Reader):
     def is_whole(self, name: str) -> bool:
         return name in self._files and self._files[name].events.is_whole
 
-    def add(self, name: str, data: bytes | None) -> None:
+    def look_ahead(self, name: str, spread: Spread) -> None:
         file = self._files.setdefault(name, _File())
+        file.spans = spread(name, partial(self._decode_alone, name))
+        file.next_span = next(file.spans, None)
+
+    def add(self, name: str, data: bytes) -> None:
+        file = self._files.setdefault(name, _File())
+        while data:
+            span, is_decoded = file.next_span, file.fed < file.decoded_until
+            size = min(len(data), (file.decoded_until if is_decoded else span.start if span else NEVER) - file.fed)
+            if not is_decoded:
+                self._decode(name, file, file.events.read(data[:size]))
+            file.fed, data = file.fed + size, data[size:]
+            if span and file.fed == span.start:
+                self._adopt(name, file, span)
+                file.next_span = next(file.spans, None)
+
+    def _decode_alone(self, name: str, offset: int, data: bytes) -> Span | None:
+        """This runs in a copy of the reader, which learns only whether launch arrows are needed."""
+        if not (found := whole_events(data)):
+            return None
+        own = TimelineReader(Store(io.BytesIO))
+        own._columns.has_linked_calls = self._columns.has_linked_calls
+        own.add(name, found[2])
+        file, columns = own._files[name], own._columns
+        if file.events.around != b"[]" or file.events.problems or file.timeless:
+            return None
+        self._columns.has_linked_calls = columns.has_linked_calls
+        rows = (table.read(0, len(table)).copy() for table in (own._rows, own._transfers))
+        about = columns.lanes, columns.labels, columns.has_linked_calls
+        span = Span(offset + found[0], offset + found[1], file.count, next(rows), next(rows), *about, {})
+        return span.with_texts(own.store.strings)
+
+    def _adopt(self, name: str, file: _File, span: Span) -> None:
+        self._decode(name, file, [file.events.flush()])
+        with suppress(TooLarge):  # reading it in order finds the place
+            if file.events.is_between_events:
+                span.renumber(self._columns, self.store.strings)
+                file.events.pass_over(span.stop - span.start)
+                file.count, file.decoded_until = file.count + span.events, span.stop
+                self._keep(file, span.rows, span.transfers)
+
+    def _decode(self, name: str, file: _File, batches: Iterable[list[Event]]) -> None:
         found = []
-        for events in file.events.read(data):
+        for events in batches:
             try:
                 found.append(self._columns.of(name, events))
             except TooLarge as error:
@@ -68,7 +116,8 @@ class TimelineReader(Reader):
 
     def finish(self, target: Target, names: Sequence[str]) -> Iterator[None]:
         for name in names:
-            self.add(name, None)
+            file = self._files.setdefault(name, _File())
+            self._decode(name, file, file.events.read(None))
         shifts = {name: self._end(target, name, self._files[name], len(names) == 1) for name in names}
         target.staging.may_repeat |= len(names) > 1
         lanes = Lanes(target, self._columns, shifts)
