@@ -250,7 +250,7 @@ def test_the_daemon_goes_deeper_after_a_spike_across_a_restart_and_leaves_the_fi
         daemon.wait_for("trigger_requests_total", 1, reason="spike")
         assert daemon.total("trigger_outcomes_total", reason="schedule", outcome="served") == 1
         assert daemon.total("trigger_estimated_step") > first
-        assert "is pending: wait for it" in capture(tmp_path, status=1).stderr
+        assert "is pending: give --wait" in capture(tmp_path, status=1).stderr
     deeper = read_form(path.parent)
     assert (deeper["profiler_level"], deeper["start_step"] > first + 24) == ("Level1", True)
     with Daemon(tmp_path, config=section) as daemon:
@@ -284,3 +284,20 @@ def test_a_wait_that_runs_out_takes_its_request_back(tmp_path):
     done = capture(tmp_path, "--start-step", 70, "--level", 2, "--timeout", 0.1, "--captures", tmp_path, status=1)
     assert "no window came in 0.1 s" in done.stderr
     assert read_form(tmp_path / "cfg") == MINDSPORE | {"stop_step": 74}
+
+
+def test_two_jobs_get_their_own_windows_and_history_needs_a_restart(tmp_path):
+    config = "".join(
+        f'[[trigger]]\npath = "{run}"\nrun = "{run}"\nevery_minutes = 60\npoll_seconds = 100\n' for run in "ab"
+    )
+    for run in "ab":
+        write_form(tmp_path / run, TORCH)
+    with Daemon(tmp_path, config=config) as daemon:
+        daemon.wait_for("trigger_pending", 2)
+        write_job(daemon.root / "b", Job(stages=1, replicas=2, steps=5, framework="torch"))
+        daemon.wait_for("trigger_profiled_steps_total", 5)
+        pending = {Path(each.labels["path"]).parent.name: each.value for each in daemon.samples("trigger_pending")}
+        assert (pending, daemon.total("trigger_profiled_steps_total")) == ({"a": 1, "b": 0}, 5)
+        (tmp_path / "config.toml").write_text(f"{config}[history]")
+        daemon.process.send_signal(signal.SIGHUP)
+        until(lambda: "a restart is needed to change history" in daemon.log)

@@ -44,13 +44,13 @@ def capture(
     """
     from msgspec.structs import replace as changed
 
-    from ..trigger.command import Capturing, chosen_job, sight_for
+    from ..trigger.command import Capturing, chosen_job
 
     with explained():
         config = config_from(file, state=state)
         job = chosen_job(config, folder, run)
         job = changed(job, steps=steps or job.steps, level=job.level if level is None else level_number(level))
-        capturing = Capturing(job, sight_for(config, job, captures), start_step, replace)
+        capturing = Capturing(config, job, captures, start_step, replace)
         if wait or timeout:
             capturing.ask_and_wait(timeout)
         else:

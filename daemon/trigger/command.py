@@ -1,8 +1,8 @@
 """`stepwatch capture`: one window, now. The budget does not hold it back, but a daemon charges it afterwards."""
 
+import json
 import time
-from contextlib import suppress
-from logging import WARNING
+from logging import INFO, WARNING
 from math import inf
 from pathlib import Path
 
@@ -10,10 +10,10 @@ import click
 
 from ..access import Client
 from ..config import Config, ConfigError
-from ..text import printable
+from ..text import describe, printable, text_of
 from .aim import Aim
 from .job import REPLACED, SERVED, Job
-from .memory import COMMAND, Memory
+from .memory import COMMAND, OTHER, Memory, recall
 from .request_file import RequestFile
 from .settings import TriggerSettings
 from .sight import ApiSight, DiskSight, Sight
@@ -32,7 +32,7 @@ def chosen_job(config: Config, folder: str | None, run: str | None) -> TriggerSe
     raise ConfigError("name the FOLDER of profiler_config.json" + f", or one of these with --run: {runs}" * bool(runs))
 
 
-def sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> Sight | None:
+def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> Sight | None:
     output = RequestFile(settings.file).form.output
     if captures:
         return DiskSight([captures.resolve()])
@@ -45,56 +45,85 @@ def sight_for(config: Config, settings: TriggerSettings, captures: Path | None) 
     return ApiSight(client)
 
 
+def _memory_of(config: Config, settings: TriggerSettings) -> Memory:
+    """What the daemon has learnt of a job that is in its config. Its request is someone else's here."""
+    memory = recall(config.running_state_folder).get(text_of(settings.file), Memory())
+    memory.misses = 0
+    if memory.request:
+        memory.request.reason = OTHER
+    return memory
+
+
 class Capturing:
-    def __init__(self, settings: TriggerSettings, sight: Sight | None, start: int | None, replace: bool) -> None:
-        self._job = Job(settings, Memory(), sight or DiskSight([]), _say)
+    def __init__(
+        self, config: Config, settings: TriggerSettings, captures: Path | None, start: int | None, replace: bool
+    ) -> None:
+        sight = _sight_for(config, settings, captures)
+        memory = _memory_of(config, settings) if isinstance(sight, ApiSight) else Memory()
+        self._job = Job(settings, memory, sight or DiskSight([]), _say)
         self._can_see, self._start, self._replace = sight is not None, start, replace
 
     def ask(self) -> None:
-        for loan in self._first_request().loans:
-            _say(WARNING, f"{loan.key} stays {loan.ours} in the file; with --wait it would be put back")
+        file = self._job.follow(time.time())
+        if obstacle := self._obstacle():
+            raise click.ClickException(f"{obstacle}: give --wait to come after it, or --replace")
+        self._first_request(file)
+        for loan in self._job.memory.loans:
+            _say(WARNING, f"{loan.key} stays {json.dumps(loan.ours)} in the file; with --wait it would be put back")
 
     def ask_and_wait(self, seconds: float | None) -> None:
         if not self._can_see:
             raise ConfigError("--wait needs a running daemon, or --captures with the folder that the job writes to")
         job, deadline = self._job, time.monotonic() + (seconds or inf)
-        memory = self._first_request()
+
+        def look_again(failure: str) -> RequestFile:
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"{failure} in {seconds:g} s")
+            time.sleep(LOOK_SECONDS)
+            return job.follow(time.time())
+
+        file = job.follow(time.time())
+        if obstacle := self._obstacle():
+            _say(INFO, f"waiting, as {obstacle}")
+        while self._obstacle():
+            file = look_again("the job was not free")
+        self._first_request(file)
         try:
-            while memory.open or not job.outcomes[COMMAND, SERVED]:
-                if time.monotonic() > deadline:
-                    raise click.ClickException(f"no window {'ended' if memory.open else 'came'} in {seconds:g} s")
-                time.sleep(LOOK_SECONDS)
-                file = job.follow(time.time())
+            while job.memory.open or not job.outcomes[COMMAND, SERVED]:
+                file = look_again("no window ended" if job.memory.open else "no window came")
                 if job.outcomes[COMMAND, REPLACED]:
                     raise click.ClickException("no window came")
                 if not (job.is_busy or job.outcomes[COMMAND, SERVED]):
                     self._request(file)
         finally:
-            with suppress(OSError):
+            try:
                 job.tidy(job.follow(time.time()))
-        assert memory.last
-        click.echo(printable(f"the window has ended: {memory.last.folder}"))
+            except OSError as error:
+                _say(WARNING, f"the file was not put back as it was: {describe(error)}")
+        assert job.memory.last
+        click.echo(printable(f"the window has ended: {job.memory.last.folder}"))
 
-    def _first_request(self) -> Memory:
-        job, now = self._job, time.time()
-        file, memory = job.follow(now), job.memory
-        step = job.aiming(now).current_step
+    def _obstacle(self) -> str:
+        """A request is in the way only if it is known to lie ahead: any other may be a guess that has failed."""
+        memory, step = self._job.memory, self._job.aiming(time.time()).current_step
+        if self._replace:
+            return ""
+        if memory.request and step and (memory.request.start or inf) > step:
+            return f"a request for {memory.request} is pending"
+        return "a window is open" if memory.open else ""
+
+    def _first_request(self, file: RequestFile) -> None:
+        step = self._job.aiming(time.time()).current_step
         if not (self._start or step or file.form.takes_now):
             raise ConfigError(
                 f"this {file.form.framework} file must name a step, and no window of the job shows where it is: "
                 "give --start-step, with a step that the job will reach in some seconds"
             )
-        pending = memory.request
-        is_ahead = pending and step and (pending.start or inf) > step
-        if (memory.open or is_ahead) and not self._replace:
-            cause = "a window is open" if memory.open else f"a request for {pending} is pending"
-            raise click.ClickException(f"{cause}: wait for it, or give --replace")
-        if pending:
+        if pending := self._job.memory.request:
             _say(WARNING, f"this replaces a request for {pending}")
         if self._start and step and self._start <= step:
             _say(WARNING, f"the job seems to be past that step, near step {step}")
         self._request(file)
-        return memory
 
     def _request(self, file: RequestFile) -> None:
         job, now = self._job, time.time()

@@ -237,10 +237,10 @@ class Job:
             else:
                 between = min(between, window.start)  # how far the earlier job got is unknown
         if window.start and memory.profiled_pace and not memory.measured_pace:
-            # The job may be older than its file, so this pace is believed only near the other.
+            # Another upper bound, with start-up in it. The job may be older than its file, so it must be near.
             since_birth = (window.opened_at - (memory.search_from or now)) / window.start
             if memory.profiled_pace / 10 < since_birth < memory.profiled_pace:
-                memory.measured_pace = since_birth
+                memory.profiled_pace = since_birth
         memory.owed_steps = max(0, memory.owed_steps - between * self.settings.budget_percent / 100) + window.steps
         memory.open, memory.last, memory.misses = None, window, 0
         if memory.has_ended and (window.pid or window.opened_at > (memory.search_from or 0)):

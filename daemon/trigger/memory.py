@@ -58,8 +58,8 @@ class Memory(msgspec.Struct, kw_only=True):
     last: Window | None = None
     has_ended: bool = False  # the process of `last` is gone, and its step says nothing of the next one's
     owed_steps: float = 0  # profiled steps that the budget had not yet paid for when `last` began, with its own
-    profiled_pace: float | None = None  # seconds for a step in `last`
-    measured_pace: float | None = None  # and from the window before, or the job's start, to `last`
+    profiled_pace: float | None = None  # seconds for a step in `last`, or on the way to it if that is less
+    measured_pace: float | None = None  # and from the window before it to `last`
 
 
 class _Saved(msgspec.Struct):

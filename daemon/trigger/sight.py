@@ -14,7 +14,7 @@ import msgspec
 from ...stream.columns import SECOND
 from ...stream.results import Step
 from ..access import Client
-from ..capture import State
+from ..capture import WEAK_SETTLE_SECONDS, State
 from ..discovery import Source, walk
 from ..naming import named, window_order
 from ..service import Service
@@ -121,5 +121,6 @@ class DiskSight(Sight):
             with suppress(OSError):
                 changed_ns = source.folder.stat().st_mtime_ns
             idle = time.time() - max(changed_ns, signature.changed_ns) / SECOND
+            has_ended = signature.has_ended and idle > WEAK_SETTLE_SECONDS
             if idle <= idle_at_most:
-                yield Seen(source, named(source, None).run, False, signature.bytes > 0, idle, 0)
+                yield Seen(source, named(source, None).run, has_ended, signature.bytes > 0, idle, 0)
