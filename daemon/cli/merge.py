@@ -31,7 +31,7 @@ from ._options import EXISTING, config_from, config_option, counter_mhz_option, 
 )
 @click.option(
     "--max-skew",
-    type=click.FloatRange(0, 10**7, min_open=True),
+    type=click.FloatRange(1e-6, 10**7),
     default=1.0,
     callback=finite,
     metavar="SECONDS",

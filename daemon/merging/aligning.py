@@ -1,6 +1,7 @@
 """One window's captures, from their stored collectives to their clocks and the rows of the table."""
 
 import pickle
+from collections import Counter
 from collections.abc import Sequence
 from typing import IO
 
@@ -12,8 +13,8 @@ from ...exporters.output import Options
 from ...stream.alignment.clocks import Setting, solve
 from ...stream.alignment.links import Line, Linker
 from ...stream.alignment.meetings import Aligned, meet
-from ...stream.alignment.rows import ROW, Member
-from ...stream.columns import SECOND, Array, join, pick
+from ...stream.alignment.rows import ROW, Member, is_direct
+from ...stream.columns import SECOND, UNSET, Array, join, pick
 from ...stream.joins import map_distinct
 from ..config import ConfigError
 from ..text import text_of
@@ -44,6 +45,7 @@ class Window:
         self._groups = _full_ids(
             {group for each in recordings if not each.survey.is_gpu for group in each.survey.groups}
         )
+        self._group_sizes = Counter(group for each in recordings for group in self._groups_of(each))
         self._unsure: set[int] = set()
         self._rows, self._is_chosen = self._load(stored)
         self._links = list(Linker(self._rows, self._members, self._unsure, max_skew).links())
@@ -110,10 +112,15 @@ class Window:
 
         for own in np.unique(rows["group"]).tolist():
             group = texts[own] = self._groups.get(texts[own], texts[own])
-            if not group or (len(group) <= SHORT_ID and not is_gpu):
+            if len(group) <= SHORT_ID and not (is_gpu and group):
                 self._unsure.add(share(own))
         for column in TEXT_COLUMNS:
             rows[column] = map_distinct(share, np.uint32, rows[column])
+        rows["group_name"] = rows["group"]
+        # In a job with several groups, each tends to have its own kinds of collective.
+        nameless = (rows["group"] == self._texts.get("", UNSET)) & ~is_direct(rows)
+        rows["group"][nameless] = rows["kind"][nameless]
+        self._unsure.update(np.unique(rows["kind"][nameless]).tolist())
 
     def _summary(self, clock: int, device: int | None, window: int) -> RankSummary:
         each, setting = self._recordings[clock], self._settings.get(clock)
@@ -138,17 +145,18 @@ class Window:
             summary.unaligned = self._why_unaligned(each)
         return summary
 
+    def _groups_of(self, recording: Recording) -> set[str]:
+        return {self._groups.get(group, group) for group in recording.survey.groups}
+
     def _why_unaligned(self, recording: Recording) -> str:
-        groups = [{self._groups.get(group, group) for group in each.survey.groups} for each in self._recordings]
-        own = groups.pop(self._recordings.index(recording))
-        if not own:
+        if not (own := self._groups_of(recording)):
             return "it has no collectives" if recording.survey.devices else "it has no device data"
-        limit = f"{self._max_skew / SECOND:g} s (--max-skew)"
-        if not groups:
-            return "no other capture has its steps" + f" within {limit}" * recording.survey.is_dated
-        if all(own.isdisjoint(each) for each in groups):
+        limit, is_dated = f"{self._max_skew / SECOND:g} s (--max-skew)", recording.survey.is_dated
+        if len(self._recordings) == 1:
+            return "no other capture has its steps" + f" within {limit}" * is_dated
+        if all(self._group_sizes[group] == 1 for group in own):
             return "it shares no group with the other ranks"
-        return "its collectives fit no other rank's" + f" at an offset of up to {limit}" * recording.survey.is_dated
+        return "its collectives fit another rank's at no offset" + f" of up to {limit}" * is_dated + ", or at several"
 
     def _add_notes(self) -> None:
         def say(text: str, clocks: list[int]) -> None:

@@ -110,6 +110,8 @@ def _apply(window: Sequence[Recording], pieces: Sequence[_Piece], is_all: bool) 
         each.steps = tuple(steps["number"].tolist())
         if len(steps):
             span = int(steps["mark_start"].min()), int(steps["end"].max()) + 1
+            # Marks in ticks with no anchor are not on the trace's clock.
+            span = span if span[0] < each.survey.extent[1] and each.survey.extent[0] < span[1] else each.survey.extent
         elif len(each.survey.steps):
             continue
         else:

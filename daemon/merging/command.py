@@ -168,10 +168,15 @@ class _Merge:
 def _places(recordings: Sequence[Recording]) -> dict[Recording, Place]:
     """A rank's windows share its processes, unless they have other groups, and so other threads."""
     sharing = defaultdict(list)
+    reached: dict[str, int] = {}
     for each in recordings:
-        sharing[each.name, each.survey.groups].append(each)
+        start, end = (edge + each.line.at(edge) for edge in each.survey.extent)
+        # A viewer would drop the slices of two windows that overlap on one thread.
+        apart = each if start < reached.get(each.name, start) else None
+        reached[each.name] = reached[each.name] if apart else end
+        sharing[each.name, each.survey.groups, apart].append(each)
     places: dict[Recording, Place] = {}
-    for number, ((name, _), own) in enumerate(sharing.items()):
+    for number, ((name, *_), own) in enumerate(sharing.items()):
         errors = [each.error for each in own if each.error is not None]
         label = "clock not aligned" if len(errors) < len(own) else f"clock within {-(-max(errors) // 1000)} us"
         places |= dict.fromkeys(own, Place(number, name, "reference clock" if errors == [0] * len(own) else label))

@@ -36,13 +36,15 @@ def windows_of(recordings: Sequence[Recording], max_skew: int) -> list[list[Reco
     by_time = sorted(recordings, key=lambda each: (not each.survey.is_dated, each.survey.extent))
     _name(by_time)
     windows: list[_Window] = []
+    near: list[_Window] = []
     for recording in by_time:
-        fitting = [window for window in windows if window.takes(recording, max_skew)]
-        if not fitting:
-            windows.append(_Window(recording.survey))
-        min(fitting or windows[-1:], key=lambda window: abs(sum(window.extent) - sum(recording.survey.extent))).add(
-            recording
-        )
+        survey = recording.survey
+        near = [window for window in near if window.is_near(survey, max_skew)]
+        if not (fitting := [window for window in near if window.takes(recording)]):
+            fitting = [_Window(survey)]
+            windows += fitting
+            near += fitting
+        min(fitting, key=lambda window: abs(sum(window.extent) - sum(survey.extent))).add(recording)
     return [sorted(window.recordings, key=rank_order) for window in windows]
 
 
@@ -54,11 +56,11 @@ class _Window:
         self._names: set[str] = set()
         self._runs: dict[int, str] = {}  # by rank
 
-    def takes(self, recording: Recording, max_skew: int) -> bool:
+    def is_near(self, later: Survey, max_skew: int) -> bool:
+        return later.is_dated == self._is_dated and not (later.is_dated and later.extent[0] - self.extent[1] > max_skew)
+
+    def takes(self, recording: Recording) -> bool:
         survey, (start, end) = recording.survey, recording.survey.extent
-        is_far = survey.is_dated and max(start - self.extent[1], self.extent[0] - end) > max_skew
-        if survey.is_dated != self._is_dated or is_far:
-            return False
         if survey.is_marked and self._numbers and self._numbers.isdisjoint(survey.numbers):
             return False
         if survey.rank is not None and self._runs.get(survey.rank, survey.run) != survey.run:
@@ -83,7 +85,7 @@ def _name(by_time: Sequence[Recording]) -> None:
         survey = recording.survey
         is_known = survey.is_dated and (survey.rank is not None or survey.worker)
         alike = series.setdefault(_identity(survey) if is_known else (survey.source,), [])
-        if own := next((each for each in alike if each[-1].survey.extent[1] < survey.extent[0]), None):
+        if own := next((each for each in alike if not _coincide(each[-1].survey, survey)), None):
             own.append(recording)
         else:
             alike.append([recording])
@@ -94,6 +96,13 @@ def _name(by_time: Sequence[Recording]) -> None:
     for names, process in zip(choices, processes, strict=True):
         for recording in process:
             recording.name = next((name for name in names if uses[name] == 1), names[-1])
+
+
+def _coincide(first: Survey, later: Survey) -> bool:
+    """A process's windows may overlap a little, since its device runs behind it."""
+    overlap = min(first.extent[1], later.extent[1]) - later.extent[0]
+    have_other_steps = first.is_marked and later.is_marked and first.numbers.isdisjoint(later.numbers)
+    return 2 * overlap > min(end - start for start, end in (first.extent, later.extent)) and not have_other_steps
 
 
 def _identity(survey: Survey) -> tuple[object, ...]:
@@ -117,11 +126,7 @@ def _refuse_rivals(by_time: Sequence[Recording]) -> None:
             continue
         other = latest.get(survey.rank)
         # Within a run, other devices with the same rank only show that the launcher set none.
-        if (
-            other
-            and survey.extent[0] < other.extent[1]
-            and (other.run != survey.run or _identity(other) == _identity(survey))
-        ):
+        if other and _coincide(other, survey) and (other.run != survey.run or _identity(other) == _identity(survey)):
             raise ConfigError(
                 f"rank {survey.rank} was recorded twice at the same time, in {other.source.key} and "
                 f"{survey.source.key}: name the captures of one job, once each"

@@ -38,7 +38,7 @@ class CollectivesTable:
             own, found = rows.take(places), met.take(places)
             batch = zip(
                 numbers[first : first + BATCH_ROWS].tolist(),
-                own[["member", "step", "name", "kind", "group", "bytes", "start", "end"]].tolist(),
+                own[["member", "step", "name", "kind", "group_name", "bytes", "start", "end"]].tolist(),
                 found[["size", "wait", "margin", "is_certain"]].tolist(),
                 rows["member"][found["last"]].tolist(),
                 strict=True,

@@ -14,7 +14,8 @@ FEWEST_PAIRS = 4  # fewer say nothing about their scatter
 OUTLIER_NS, OUTLIER_MEDIANS = 100_000, 10
 COVERED = 0.95
 ROUNDS = 8
-LOOSE_SHARE = 0.25  # of their duration: collectives whose ends usually differ by more are not the same ones
+# Collectives are not the same ones if their ends usually differ by more than this time and this share of their length.
+LOOSE, LOOSE_IN_STEP = (50_000, 0.1), (100_000, 0.25)
 # A stage's transfers go to either side, and a group of unknown name may be several.
 SURE_SHARE, OTHER_SHARE = 0.8, 0.4
 ALL_PAIRS_UP_TO = 8
@@ -90,7 +91,8 @@ class Linker:
         fit, own, found = followed
         ours, theirs = ours.take(own), theirs.take(found)
         shorter = np.minimum(ours["end"] - ours["start"], theirs["end"] - theirs["start"])
-        if fit.typical > max(OUTLIER_NS, LOOSE_SHARE * np.median(shorter)):
+        loose_ns, loose_share = LOOSE_IN_STEP if first.is_in_step else LOOSE
+        if fit.typical > max(loose_ns, loose_share * np.median(shorter)):
             return None
         error = fit.scatter
         if len(own) < FEWEST_PAIRS or set(ours["role"].tolist()) in ({Role.SEND}, {Role.RECEIVE}):

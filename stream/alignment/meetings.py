@@ -92,7 +92,7 @@ def _circles(present: list[int], aligned: Aligned, links: Sequence[Link] | None)
         for member in (link.ours, link.theirs):
             least[member] = min(least[member], link.scatter)
     for link in links or ():
-        if link.scatter <= SAME_GROUP_SCATTER * min(least[link.ours], least[link.theirs]) + SLACK_NS:
+        if link.scatter <= SAME_GROUP_SCATTER * max(least[link.ours], least[link.theirs]) + SLACK_NS:
             old, new = circle[link.theirs], circle[link.ours]
             circle = circle if old == new else {member: new if each == old else each for member, each in circle.items()}
     for _, places in groups(np.array(list(circle.values()))):

@@ -2,15 +2,15 @@
 
 Names cannot tell: their counters restart with each window, ranks may begin a window apart, and NCCL has none. So each
 offset that would make some collective end on both at once is tried on a short probe, and the closest fit wins. A
-training loop repeats itself, so offsets a step apart may fit equally well. Step numbers, names and the clocks decide
-between those, in that order.
+training loop repeats itself, so offsets a step apart may fit equally well. Step numbers and then names decide between
+those, and where nothing does, there is no answer.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import MILLISECOND, SECOND, Array
+from ..columns import MILLISECOND, NEVER, SECOND, Array, columns
 from ..joins import groups
 from .rows import Role, is_direct
 
@@ -22,8 +22,11 @@ ANCHORS = 4
 NEAREST_TRIED, NEAREST_UNDATED, ORDINALS_TRIED = 256, 4096, 8  # to either side
 SIGMAS = 2.5  # by which a fit must be worse to be ruled out
 AGREEING = 0.75
-SHARE_MARGIN = 0.1
+MISS_NS = MILLISECOND  # the gap that a row without a counterpart counts as
 DIRECT_GAP_NS = MILLISECOND  # a send and a receive that end further apart are not taken for a pair
+
+# `count` rows of the probe have a counterpart. `misfit` is the mean logarithm of the gaps between the ends.
+_TRIAL = columns(i8="offset count", f8="share misfit", u1="same_steps same_names")
 
 
 class Guess(NamedTuple):
@@ -31,7 +34,8 @@ class Guess(NamedTuple):
 
     offset: int
     middle: int
-    doubt: int  # how far off is another offset that fits as well, and agrees as well with the clocks
+    doubt: int  # how far off is another offset that nothing rules out
+    is_in_step: bool  # the pairs have the same step marks
 
 
 def pairs(ours: Array, theirs: Array, shift: Array | int, slack: Array | int) -> tuple[Array, Array]:
@@ -44,45 +48,52 @@ def pairs(ours: Array, theirs: Array, shift: Array | int, slack: Array | int) ->
 
 
 def guess(ours: Array, theirs: Array, are_marked: bool, max_skew: int | None, least_share: float) -> Guess | None:
-    """None if at no offset within `max_skew` that share of our collectives has a counterpart."""
+    """None unless one offset within `max_skew` stands out, and gives that share of our collectives a counterpart."""
     our_part, their_part = _common(ours, theirs, are_marked)
     places = _probe(ours, our_part)
-    reach = NEAREST_UNDATED if max_skew is None else NEAREST_TRIED
-    probe, offsets = ours.take(places), _candidates(ours, theirs, places, our_part, their_part, reach)
-    if not len(offsets := offsets[np.abs(offsets) <= max_skew] if max_skew is not None else offsets):
+    offsets = _candidates(ours, theirs, places, our_part, their_part, NEAREST_TRIED if max_skew else NEAREST_UNDATED)
+    trials, partners = _try(ours.take(places), theirs, offsets[np.abs(offsets) <= max_skew] if max_skew else offsets)
+    if not len(trials):
         return None
+    in_step = (trials["same_steps"] > 0) & are_marked
+    # Any few rows fit where the ends of two windows are laid over each other.
+    most = trials["count"][in_step if in_step.any() else slice(None)].max()
+    alive = trials["count"] >= max(min(3, most), most / 4)
+    misfit, variance = trials["misfit"], 1 / np.maximum(trials["count"] - 1, 1e-3)
+    best = np.argmin(np.where(alive, misfit + SIGMAS * np.sqrt(variance), np.inf))
+    # A few gaps are often all small by chance, and seldom all large.
+    alive &= misfit - misfit[best] <= SIGMAS * np.sqrt(variance[best] + variance / 4)
+    if is_in_step := (alive & in_step).any():
+        alive &= in_step
+    hints = np.where(alive, trials["same_names"].astype(int) + trials["same_steps"], -1)
+    chosen = np.lexsort((misfit, -trials["count"], -hints))[0]
+    same_pairs = ((partners == partners[chosen]) & (partners >= 0)).sum(axis=1)
+    rivals, offsets = alive & (2 * same_pairs < trials["count"]), trials["offset"]
+    is_told_apart = is_in_step or (hints[rivals] < hints[chosen]).all()
+    if trials["share"][chosen] < least_share or not is_told_apart:
+        return None
+    # Counters in names restart with the window, so they do not rule out what the clocks themselves suggest.
+    rivals &= (hints == hints[chosen]) | (np.abs(offsets) <= abs(offsets[chosen]))
+    doubt = np.abs(offsets[rivals] - offsets[chosen]).max(initial=0)
+    return Guess(int(offsets[chosen]), int(places[len(places) // 2]), int(doubt), bool(is_in_step))
+
+
+def _try(probe: Array, theirs: Array, offsets: Array) -> tuple[Array, Array]:
+    """A row of _TRIAL for each offset, and for each the place of every probe row's counterpart or -1."""
     slack = SLACK_NS + int(MAX_DRIFT * np.ptp(probe["end"]))
     found, gaps, meet = _counterparts(probe, theirs, offsets[:, None], slack)
     ends = probe["end"] + offsets[:, None]
-    covered = meet | ((ends >= theirs["start"].min()) & (ends <= theirs["end"][-1]))
-    count = meet.sum(axis=1)
-    share = count / np.maximum(1, covered.sum(axis=1))
-
-    def agree(column: str) -> Array:
-        same = meet & (theirs[column][found] == probe[column])
-        agrees: Array = same.sum(axis=1) >= AGREEING * count
-        return agrees
-
-    same_steps = agree("step") & are_marked
-    alive = (share >= least_share) & (count > 0)
-    # Any few rows fit where the ends of two windows are laid over each other.
-    alive &= same_steps | (count >= max(min(3, count.max()), count.max() / 4))
-    if not alive.any():
-        return None
-    alive &= share >= share[alive].max() - SHARE_MARGIN
-    rest = np.where(meet, gaps, np.nan)[alive]
-    centre = np.nanmedian(rest, axis=1)
-    offsets, same_steps, same_names = offsets[alive] + centre.astype(np.int64), same_steps[alive], agree("name")[alive]
-    misfit = np.nanmean(np.log(np.abs(rest - centre[:, None]) + NOISE_NS), axis=1)
-    variance = 1 / np.maximum(count[alive] - 1, 1e-3)
-    best = np.argmin(misfit + SIGMAS * np.sqrt(variance))
-    alive = misfit - misfit[best] <= SIGMAS * np.sqrt(variance + variance[best])
-    if (alive & same_steps).any():
-        alive &= same_steps
-    chosen = np.lexsort((np.abs(offsets), np.where(same_steps, misfit, 0), ~same_names, ~alive))[0]
-    rivals = offsets[alive & (np.abs(offsets) <= 2 * abs(offsets[chosen]))]
-    doubt = int(np.abs(rivals - offsets[chosen]).max())
-    return Guess(int(offsets[chosen]), int(places[len(places) // 2]), doubt if doubt > slack else 0)
+    covered = (meet | ((ends >= theirs["start"].min()) & (ends <= theirs["end"][-1]))).sum(axis=1)
+    trials, count, each = np.zeros(len(offsets), _TRIAL), meet.sum(axis=1), np.arange(len(offsets))
+    centre = np.sort(np.where(meet, gaps, NEVER), axis=1)[each, count // 2 - (count % 2 == 0)]
+    logs = np.log(np.minimum(np.abs(gaps - centre[:, None]), MISS_NS) + NOISE_NS, where=meet, out=np.zeros(gaps.shape))
+    # The gap at the centre is none by construction.
+    total = logs.sum(axis=1) - np.log(NOISE_NS) + (covered - count) * np.log(MISS_NS)
+    trials["misfit"] = np.where(covered > 1, total / np.maximum(1, covered - 1), np.log(NOISE_NS))
+    trials["offset"], trials["count"], trials["share"] = offsets + centre, count, count / covered
+    for name, column in (("same_steps", "step"), ("same_names", "name")):
+        trials[name] = (meet & (theirs[column][found] == probe[column])).sum(axis=1) >= AGREEING * count
+    return trials, np.where(meet, found, -1)
 
 
 def _keys(rows: Array, mirrored: bool = False) -> Array:

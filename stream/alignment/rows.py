@@ -11,7 +11,8 @@ from ..joins import groups
 from ..op_types import collective_type
 
 # `member` is a place in the list of members. `step` is -1 outside the steps. Texts are ids that all members share.
-ROW = columns(i8="start end step", u8="bytes", u4="member name kind group", u1="role")
+# Rows can only meet within a `group`, which is the `group_name` if there is one.
+ROW = columns(i8="start end step", u8="bytes", u4="member name kind group group_name", u1="role")
 
 
 class Role(IntEnum):
