@@ -34,12 +34,12 @@ def step_options(recording: Recording, level: int = 2) -> Options:
 
 
 class Window:
-    """A window without a date is put at the time `undated_at`."""
+    """With `moved_to`, it begins at that time in the trace."""
 
-    def __init__(self, recordings: Sequence[Recording], stored: IO[bytes], max_skew: int, undated_at: int) -> None:
+    def __init__(self, recordings: Sequence[Recording], stored: IO[bytes], max_skew: int, moved_to: int | None) -> None:
         self.notes: list[str] = []
         self._recordings, self._max_skew = recordings, max_skew
-        self._placed = [0 if each.survey.is_dated else undated_at - each.shown[0] for each in recordings]
+        self._placed = [0 if each.survey.is_dated else -each.shown[0] for each in recordings]
         self._members: list[Member] = []
         self._texts: dict[str, int] = {}
         self._groups = _full_ids(
@@ -54,8 +54,8 @@ class Window:
             setting = self._settings.get(clock)
             each.line = Line(placed, 0, each.shown[0]).then(setting.line if setting else Line())
             each.error = setting.error if setting else None
-        if not recordings[0].survey.is_dated:
-            early = undated_at - min(each.survey.extent[0] + each.line.at(each.survey.extent[0]) for each in recordings)
+        if moved_to is not None:
+            early = moved_to - min(each.survey.extent[0] + each.line.at(each.survey.extent[0]) for each in recordings)
             for each in recordings:
                 each.line = each.line._replace(offset=each.line.offset + early)
         self._add_notes()

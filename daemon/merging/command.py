@@ -35,6 +35,7 @@ from .targets import replacing, targets
 from .windows import Recording, rank_order, windows_of
 
 MOST_JOBS = 4  # unless more are asked for: each holds an engine
+MOST_DAYS = 7  # Perfetto reads times as doubles. Weeks from the base they lose nanoseconds, and it drops slices
 WELL_OVER = 1.5  # times the limit, since the size was only estimated
 
 
@@ -76,7 +77,7 @@ class _Merge:
         base = (min(starts) - request.max_skew) // DAY_NS * DAY_NS if starts else None
         with replacing(table) as table_file, replacing(trace) as trace_file:
             with io.TextIOWrapper(table_file, "utf-8", newline="") as text:
-                summaries = self._align(choice, CollectivesTable(text, base or 0))
+                summaries = self._align(choice, base or 0, CollectivesTable(text, base or 0))
             size = self._write(choice, base, trace, trace_file)
         if size > WELL_OVER * self._options.max_trace_bytes:
             self._notes.append(f"the trace holds {size / MB:,.1f} MB, which is over --max-trace-mb")
@@ -119,10 +120,15 @@ class _Merge:
             self._fail("there is nothing to merge")
         return recordings
 
-    def _align(self, choice: Choice, table: CollectivesTable) -> list[RankSummary]:
+    def _align(self, choice: Choice, base: int, table: CollectivesTable) -> list[RankSummary]:
         summaries, reached = [], 0
         for number, recordings in enumerate(choice.windows, 1):
-            window = Window(recordings, self._stored, self._request.max_skew, reached + MILLISECOND)
+            first, moved_to = recordings[0].survey, None
+            if not first.is_dated or first.extent[0] - base > MOST_DAYS * DAY_NS:
+                moved_to = reached + MILLISECOND
+                why = f"over {MOST_DAYS} days after the first" if first.is_dated else "without a date"
+                self._notes.append(f"windows {why} are put one after another")
+            window = Window(recordings, self._stored, self._request.max_skew, moved_to)
             summaries += window.tabulate(table, number)
             self._notes += window.notes
             reached = max(reached, *(end + each.line.at(end) for each in recordings for end in each.survey.extent))
@@ -130,8 +136,6 @@ class _Merge:
             self._notes.append(
                 f"the captures are of {len(choice.windows)} separate windows or runs; each is aligned by itself"
             )
-        if not choice.windows[-1][0].survey.is_dated:
-            self._notes.append("captures whose times have no date are put one window after another")
         return summaries
 
     def _write(self, choice: Choice, base: int | None, path: Path, file: IO[bytes]) -> int:

@@ -29,7 +29,7 @@ def estimated_bytes(store: Store, level: int) -> dict[str, int]:
     collectives = 200 * sum(len(each.collectives) for each in timelines)
     device = 420 * tasks + 280 * sum(len(each.transfers) for each in timelines) * bool(level)
     ranges = sum(map(len, (store.ops, store.queue_ops, store.frames, store.cpu_kernels)))
-    host = 220 * ranges + 400 * tasks + 130 * store.call_count * bool(level)
+    host = 340 * ranges + 300 * tasks + 130 * store.call_count * bool(level)
     return {"all": collectives + device + host, "device": collectives + device, "collectives": collectives}
 
 
