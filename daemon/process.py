@@ -12,6 +12,7 @@ from pathlib import Path
 from .access import TOKEN, announced, own_token, publish
 from .config import Config, ConfigError, address
 from .discovery import enclosing_capture
+from .history.recorder import history_folder
 from .logs import logging_to_stderr
 from .notify import Notifier
 from .reload import reload
@@ -27,12 +28,10 @@ log = logging.getLogger(__name__)
 def own_folders(config: Config) -> dict[str, Path]:
     """Those that the daemon writes to, by their keys."""
     folders = {"state": config.state_folder, "output": config.output_folder}
-    if config.history and config.history.path:
-        folders["history.path"] = Path(config.history.path).resolve()
     for key, folder in folders.items():
         if inside := enclosing_capture(folder):
             raise ConfigError(f"{key} is inside the capture {inside}, which is never written to")
-    return folders
+    return folders | ({"history.path": history_folder(config)} if config.history else {})
 
 
 def run_daemon(
