@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 import signal
 import sqlite3
@@ -200,6 +201,22 @@ def test_full_files_are_left_alone_but_for_rows_that_know_more(tmp_path, monkeyp
     assert found == [(number, 5 if number in (3, 4) else None) for number in range(3000)]
     # Another job at the same path.
     assert history.add(PARTITION, steps([3], start_ns=1_728_000_001 * 10**9)) == 1
+    assert history.add(PARTITION, steps(range(4000, 6000), step=1)) == 2000
+
+
+def test_a_write_that_fails_halfway_leaves_the_file_as_it_was(tmp_path):
+    history = files.Files(tmp_path, "owner", 0)
+    history.add(PARTITION, steps(range(10)))
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            history.add(PARTITION, steps(range(3000)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
+    assert list(PARTITION.folder(tmp_path).iterdir()) == list(before)
+    assert history.add(PARTITION, steps(range(3000))) == 2990
 
 
 def test_a_reader_sees_each_row_once_while_many_write(tmp_path):

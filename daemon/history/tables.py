@@ -1,7 +1,6 @@
 """The tables' columns, and which two rows are the same. This is a stored format: docs/history.md describes it."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from .layout import KERNELS, SPIKES, STEPS
 
 FORMAT_VERSION = 1
 TEXT = pa.dictionary(pa.int32(), pa.string())  # plain text in the files
+_NAMESAKES = 16  # that a step is compared with: a capture may give all its steps one number
 _ARROW = {int: pa.int64(), bool: pa.bool_(), str: TEXT}
 _TIME = pa.timestamp("us", "UTC")  # Spark reads none in nanoseconds
 _WHO: dict[str, type] = {"worker": str, "rank": int, "stage": int, "device": int}
@@ -71,14 +71,8 @@ class _Step(NamedTuple):
         more = () if is_told else (self.rank, self.duration_ns, self.start_ns is None and self.capture)
         return self.step, self.device, self.start_ns, self.pid, *more
 
-    @property
-    def place(self) -> tuple[object, ...]:
-        return self.step, self.capture, self.path
-
     def is_another_reading_of(self, other: "_Step") -> bool:
-        """Of two at one place, which another job may have used since."""
-        if self.device != other.device and None not in (self.device, other.device):
-            return False
+        """Of two with one number and path, which another job may have used since."""
         if self.start_ns is None or other.start_ns is None:
             return self.duration_ns == other.duration_ns or None in (self.duration_ns, other.duration_ns)
         return -(self.duration_ns or 1) < self.start_ns - other.start_ns < (other.duration_ns or 1)
@@ -91,14 +85,20 @@ def _steps_in(rows: pa.Table) -> list[_Step]:
 
 def _match_steps(new: pa.Table, old: pa.Table) -> Array:
     by_content: dict[object, int] = {}
-    by_place = defaultdict[object, list[int]](list)
+    by_place: dict[object, list[int]] = {}
     for index, step in enumerate(steps := _steps_in(old)):
         by_content.setdefault(step.content, index)
-        by_place[step.place].append(index)
+        for device in (step.device, "any"):
+            by_place.setdefault((step.step, step.capture, step.path, device), []).append(index)
 
     def match(step: _Step) -> int:
-        found = [index for index in by_place.get(step.place, ()) if step.is_another_reading_of(steps[index])]
-        return min(found + ([by_content[step.content]] if step.content in by_content else []), default=-1)
+        found = by_content.get(step.content, len(steps))
+        # A step may have been read for the host alone, before its device's files came.
+        for device in ("any",) if step.device is None else (step.device, None):
+            for index in by_place.get((step.step, step.capture, step.path, device), ())[-_NAMESAKES:]:
+                if index < found and step.is_another_reading_of(steps[index]):
+                    found = index
+        return found if found < len(steps) else -1
 
     return np.array(list(map(match, _steps_in(new))), np.intp)
 

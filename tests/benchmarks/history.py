@@ -13,6 +13,7 @@ import time
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import duckdb
 import numpy as np
@@ -65,10 +66,11 @@ def queries(root, total):
     """Each file is left as a day of flushes leaves it on average: with half the small row groups that it may have."""
     files, each, small = Files(root, "owner", 0), -(-total // (RUNS * HOSTS * DAYS)), MOST_SMALL_GROUPS // 2
     edges = [0, *range(each - 64 * small, each + 1, 64)]
-    for run, host, day in np.ndindex(RUNS, HOSTS, DAYS):
-        partition = Partition.of("steps", f"run{run}", FIRST_DAY + day, f"node{host}")
-        for first, stop in pairwise(edges):
-            files.add(partition, steps(partition.worker, FIRST_DAY + day, first, stop - first))
+    # The groups are cut here, as flush by flush it would take many times as long.
+    with patch(f"{Files.__module__}._regrouped", lambda parts: (parts[0][a:b] for a, b in pairwise(edges))):
+        for run, host, day in np.ndindex(RUNS, HOSTS, DAYS):
+            partition = Partition.of("steps", f"run{run}", FIRST_DAY + day, f"node{host}")
+            files.add(partition, steps(partition.worker, FIRST_DAY + day, 0, each))
     sizes = [path.stat().st_size for path in root.rglob("*.parquet")]
     views, *blocks = re.findall(r"```sql\n(.*?)```", PAGE.replace("/data/history", str(root)), re.DOTALL)
     for block in ("SELECT count(*) FROM steps", *(block for block in blocks if "FROM steps" in block)):
