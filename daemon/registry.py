@@ -15,10 +15,9 @@ from ..exporters.labels import Labels
 from ..exporters.metrics import DaemonFigures
 from ..exporters.saved_series import SavedSeries
 from ..exporters.series import Series
-from .config import Config, ConfigError
+from .config import Config
 from .history.live import LiveHistory
 from .state import Owned, SavedCapture, StateFile
-from .text import describe
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,6 @@ class Registry:
         self.figures = DaemonFigures(version("stepwatch"))
         self.config, self.state = config, state
         self.history = LiveHistory(config) if config.history else None
-        self._history_config = config
         self._writers: dict[Labels, Writer] = {}
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
@@ -157,25 +155,9 @@ class Registry:
         cutoff = time.monotonic() - self.config.forget_seconds
         for labels in [labels for labels, touched in self._touched.items() if touched < cutoff]:
             self._drop(labels)
-        if self.config is not self._history_config:
-            self._history_config = self.config
-            self._reconfigure_history()
         if self.history:
+            self.history.config = self.config  # a reload may have changed the disk's floor
             self.history.keep_house()
-
-    def _reconfigure_history(self) -> None:
-        try:
-            if self.history and self.config.history:
-                self.history.config = self.config
-            elif self.config.history:
-                self.history = LiveHistory(self.config)
-            elif history := self.history:
-                with self.lock:
-                    history.queue_steps()
-                    self.history = None
-                history.close()
-        except (ConfigError, OSError, sqlite3.Error) as error:
-            log.error("the history stays as it was: %s", describe(error))
 
     def _assign(self, labels: Labels, wanted: Labels, pid: int | None) -> None:
         self._release(labels)

@@ -4,7 +4,6 @@ import json
 import re
 import resource
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -296,13 +295,10 @@ def test_old_captures_that_a_live_one_has_overtaken_keep_their_spikes(tmp_path):
     assert rows(tmp_path / "history", "spikes", "step, phase") == [{"step": 10, "phase": "free"}]
 
 
-def test_an_open_window_can_be_queried_after_a_reload_turns_the_history_on(tmp_path):
+def test_an_open_window_can_be_queried(tmp_path):
     first, rest, truth = halves(replace(ONE_RANK, steps=12, kernel_ns=4_000_000, slice_bytes=4096, queue_records=100))
     history, computing = tmp_path / "history", "count(*) FILTER (kind = 'compute') AS n"
-    with Daemon(tmp_path) as daemon:
-        (tmp_path / "config.toml").write_text(SECTION)
-        daemon.process.send_signal(signal.SIGHUP)
-        until(lambda: "history goes to" in daemon.log)
+    with Daemon(tmp_path, config=SECTION) as daemon:
         capture = write_files(daemon.root / "job" / NAME, first)
         assert len(until(lambda: rows(history, "steps"))) < len(truth)
         until(lambda: rows(history, "kernels"))
