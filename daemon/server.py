@@ -4,6 +4,7 @@ import gzip
 import hmac
 import logging
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -16,11 +17,9 @@ from urllib.parse import parse_qsl
 
 import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import Metric
 from prometheus_client.exposition import choose_encoder, gzip_accepted
-from prometheus_client.registry import Collector
 
-from ..exporters.metrics import families
+from ..exporters.metrics import metrics_text
 from .api import Api, ApiError
 from .connections import BoundedServer
 from .service import Service
@@ -28,6 +27,10 @@ from .tls import Identity
 
 log = logging.getLogger(__name__)
 
+# A request lets go of the GIL at each of its dozens of system calls, and then waits this long for the busy loop to hand
+# it back. Python's own 5 ms would add up to most of a scrape's time.
+SWITCH_SECONDS = 0.0002
+POLL_SECONDS = 0.25  # for overdue clients, and for the stop
 PLAIN, JSON = "text/plain; charset=utf-8", "application/json"
 API = "/api/v1/"
 PAGE = {
@@ -45,21 +48,10 @@ HEADERS = {
 Answer = tuple[HTTPStatus, str, bytes]
 
 
-class _Steps(Collector):
-    def __init__(self, service: Service) -> None:
-        self._registry = service.registry
-
-    def collect(self) -> list[Metric]:
-        with self._registry.lock:
-            self._registry.save()
-            return list(families(list(self._registry.series.values()), self._registry.figures, time.time()))
-
-
 class Server(BoundedServer):
     def __init__(self, address: tuple[str, int], service: Service, token: str, identity: Identity | None) -> None:
         self.service, self.token = service, token
-        self.collectors = CollectorRegistry()
-        self.collectors.register(_Steps(service))
+        self.collectors = CollectorRegistry()  # whatever is served after the series and the daemon's figures
         ProcessCollector(registry=self.collectors)
         super().__init__(address, _Handler, identity)
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -97,8 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _public(self, path: str) -> Answer:
         service = self.server.service
         if path == "/metrics":
-            encode, content_type = choose_encoder(self.headers.get("Accept", ""))
-            return HTTPStatus.OK, content_type, encode(self.server.collectors)
+            return self._metrics()
         if path == "/healthz":
             return _check(service.is_healthy, b"the main loop is stuck\n")
         if path == "/readyz":
@@ -111,6 +102,14 @@ class _Handler(BaseHTTPRequestHandler):
                 (files("stepwatch.exporters") / "page" / name).read_bytes(),
             )
         return HTTPStatus.NOT_FOUND, PLAIN, b"not found: there are /, /metrics, /healthz, /readyz and /api/v1/runs\n"
+
+    def _metrics(self) -> Answer:
+        encode, content_type = choose_encoder(self.headers.get("Accept", ""))
+        registry, is_open_metrics = self.server.service.registry, "openmetrics" in content_type
+        with registry.lock:
+            registry.save()
+            own = metrics_text(list(registry.series.values()), registry.figures, time.time(), is_open_metrics)
+        return HTTPStatus.OK, content_type, own.encode() + encode(self.server.collectors)
 
     def _api(self, path: str, query_text: str) -> Answer:
         query = dict(parse_qsl(query_text, keep_blank_values=True))
@@ -130,8 +129,9 @@ def _check(passed: bool, failure: bytes) -> Answer:
 
 @contextmanager
 def serving(server: Server) -> Iterator[None]:
+    sys.setswitchinterval(SWITCH_SECONDS)
     with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), name="http", daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), name="http", daemon=True).start()
         try:
             yield
         finally:

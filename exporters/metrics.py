@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
-
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from itertools import accumulate, chain
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..stream.baseline import STEP
 from ..stream.columns import SECOND
 from ..stream.engine import FORMATS
 from .activity import RunState
+from .exposition import escaped, heading, line_format, number
 from .labels import Labels, RankInfo
 from .series import DURATION_BUCKETS, Series
 
@@ -43,21 +42,19 @@ class _Family(Generic[T]):
     labels: tuple[str, ...] = ()
     plain: bool = False
 
-    def build(self, shared: Sequence[str], sources: Iterable[tuple[Sequence[str], T]]) -> Metric:
-        kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"stepwatch_{self.name}", self.help, labels=[*shared, *self.labels])
+    def text(self, shared: Sequence[str], sources: Iterable[tuple[Sequence[str], T]], is_open_metrics: bool) -> str:
+        """Each source comes with the values of the shared labels, which are escaped already."""
+        kind = "counter" if self.name.endswith("_total") else "gauge"
+        lines = [heading(f"stepwatch_{self.name}", kind, self.help, is_open_metrics)]
+        line = line_format(f"stepwatch_{self.name}", (*shared, *self.labels))
         unit = SECOND if "_seconds" in self.name and not self.plain else 1
-        for labels, source in sources:
-            for own, value in _flat(self.value(source)):
-                family.add_metric([*labels, *own], value / unit)
-        return family
-
-
-def _flat(values: Values) -> Iterator[tuple[tuple[str, ...], float]]:
-    if isinstance(values, Mapping):
-        yield from (((key, *rest), value) for key, inner in values.items() for rest, value in _flat(inner))
-    elif values is not None:
-        yield (), values
+        rows: list[tuple[Sequence[str], Any]] = [(labels, self.value(source)) for labels, source in sources]
+        for _ in self.labels:
+            rows = [
+                ((*labels, escaped(key)), inner) for labels, values in rows if values for key, inner in values.items()
+            ]
+        lines += [line(*labels, number(value / unit)) for labels, value in rows if value is not None]
+        return "".join(lines)
 
 
 class _At(NamedTuple):
@@ -158,17 +155,33 @@ _OF_DAEMON: tuple[_Family[DaemonFigures], ...] = (
 )
 
 
-def families(all_series: Sequence[Series], daemon: DaemonFigures, now: float) -> Iterator[Metric]:
-    for family in _OF_SERIES:
-        yield family.build(Labels._fields, ((series.labels, _At(series, now)) for series in all_series))
-    durations = HistogramMetricFamily("stepwatch_step_duration_seconds", "The steps' lengths.", labels=Labels._fields)
-    labels = *Labels._fields, *RankInfo._fields, "peers"
-    ranks = GaugeMetricFamily("stepwatch_rank_info", "What is learnt late.", labels=labels)
-    bounds = [*(str(float(bound)) for bound in DURATION_BUCKETS), "+Inf"]
-    for series in all_series:
-        buckets = list(zip(bounds, accumulate(series.bucket_counts), strict=True))
-        durations.add_metric(series.labels, buckets, series.duration_ns / SECOND)
-        ranks.add_metric([*series.labels, *series.info, series.peers], 1)
-    yield from (durations, ranks)
-    for own in _OF_DAEMON:
-        yield own.build((), [((), daemon)])
+def metrics_text(all_series: Sequence[Series], daemon: DaemonFigures, now: float, is_open_metrics: bool) -> str:
+    """Without OpenMetrics' last line, so that other collectors' text can follow."""
+    sources = [(tuple(map(escaped, series.labels)), _At(series, now)) for series in all_series]
+    return "".join(
+        chain(
+            (family.text(Labels._fields, sources, is_open_metrics) for family in _OF_SERIES),
+            _durations(sources),
+            _ranks(sources),
+            (family.text((), [((), daemon)], is_open_metrics) for family in _OF_DAEMON),
+        )
+    )
+
+
+def _durations(sources: Iterable[tuple[Sequence[str], _At]]) -> Iterator[str]:
+    name, bounds = "stepwatch_step_duration_seconds", [*(str(float(bound)) for bound in DURATION_BUCKETS), "+Inf"]
+    bucket = line_format(f"{name}_bucket", (*Labels._fields, "le"))
+    count, total = (line_format(f"{name}_{part}", Labels._fields) for part in ("count", "sum"))
+    yield heading(name, "histogram", "The steps' lengths.")
+    for labels, (series, _) in sources:
+        for bound, steps in zip(bounds, accumulate(series.bucket_counts), strict=True):
+            yield bucket(*labels, bound, number(steps))
+        yield count(*labels, number(steps))
+        yield total(*labels, number(series.duration_ns / SECOND))
+
+
+def _ranks(sources: Iterable[tuple[Sequence[str], _At]]) -> Iterator[str]:
+    line = line_format("stepwatch_rank_info", (*Labels._fields, *RankInfo._fields, "peers"))
+    yield heading("stepwatch_rank_info", "gauge", "What is learnt late.")
+    for labels, (series, _) in sources:
+        yield line(*labels, *map(escaped, (*series.info, series.peers)), number(1))
