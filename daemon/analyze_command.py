@@ -11,8 +11,8 @@ import msgspec
 
 from .analysis import Analysis, OnProgress, find_captures
 from .choices import options_of
-from .config import Config, ConfigError
-from .discovery import Source, enclosing_capture
+from .config import Config
+from .discovery import Source, require_outside_captures
 from .finalize import wanted_folder
 from .none_found import none_found
 from .parallel import stream_in_order
@@ -34,8 +34,8 @@ def analyze_paths(
     paths: Sequence[Path], config: Config, output: str | None, as_json: bool, jobs: int | None = None
 ) -> bool:
     """Returns whether all went well."""
-    if output and (inside := enclosing_capture(Path(output).resolve())):
-        raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
+    if output:
+        require_outside_captures("--output", Path(output).resolve())
     options_of(config)
     sources, all_found = sources_under(paths)
     with stream_in_order(

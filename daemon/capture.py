@@ -65,8 +65,16 @@ def _monotonic(file_time_ns: int) -> float:
 
 
 class Capture:
+    """It stays closed if `saved` says so and it has not grown, unless the settings have changed since a restart."""
+
     def __init__(
-        self, source: Source, registry: Registry, outputs: Outputs, is_old: bool, saved: SavedCapture | None
+        self,
+        source: Source,
+        registry: Registry,
+        outputs: Outputs,
+        is_old: bool,
+        saved: SavedCapture | None,
+        was_shelved: bool = False,
     ) -> None:
         self.source = source
         self.named = named(source, registry.config.run_of(source.folder))
@@ -97,7 +105,7 @@ class Capture:
         self._summary: View = {"steps": 0, "notes": [], "problems": [], "output": None}
         if (
             closed
-            and closed.settings == self._present_settings()
+            and (was_shelved or closed.settings == self._present_settings())
             and not self._signature.exceeds(Signature(closed.bytes, closed.changed_ns))
         ):
             self._summary = {key: getattr(closed, key) for key in self._summary}
@@ -144,6 +152,13 @@ class Capture:
     @property
     def is_recent(self) -> bool:
         return self.idle_seconds < self._config.forget_seconds
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it closed so long ago that it will hardly grow again."""
+        if self.state == State.FINISHED:
+            return self.idle_seconds >= RECHECK_SECONDS
+        return self.state == State.INCOMPLETE and not self.is_recent
 
     def view(self) -> View:
         where = {"name": text_of(self.source.name), "path": text_of(self.source.folder)}
@@ -202,9 +217,10 @@ class Capture:
     def _recheck_seconds(self) -> float:
         if self.state == State.HELD:
             return HELD_SECONDS
-        # File events do not report appends, and a job that was taken for killed may only be silent.
-        watched_closely = RECHECK_SECONDS if self.state == State.FINISHED else self._config.forget_seconds
-        return SETTLE_SECONDS if self.idle_seconds < watched_closely and self.state != State.FAILED else RECHECK_SECONDS
+        if self.is_resting or self.state == State.FAILED:
+            return RECHECK_SECONDS
+        # Short windows finish by the hundred each minute. A job that was taken for killed may only be silent.
+        return max(SETTLE_SECONDS, self.idle_seconds / 2 * (self.state == State.FINISHED))
 
     def _open(self) -> Reading:
         self._reading = Reading(self.source, self._config, self._config.state_folder, keep_links=True)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ..stream.engine import is_stream
 from ..stream.formats import framework
 from ..stream.formats.forms import form_of
+from ..stream.formats.unzip import plain_name
+from .config import ConfigError
 from .layout import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
 from .loose_traces import traces_among
 from .own_output import MANIFEST, is_own_output
@@ -31,16 +33,25 @@ class Source(NamedTuple):
     @property
     def key(self) -> Path:
         if self.file:
-            return self.folder / self.file.removesuffix(".gz")
+            return self.folder / plain_name(self.file)
         return self.prof or (self.folder if self.rank is None else self.folder / f"rank_{self.rank}")
 
     def exists(self) -> bool:
-        return any(Path(f"{self.key}{end}").is_file() for end in ("", ".gz")) if self.file else self.folder.is_dir()
+        if not self.file:
+            return self.folder.is_dir()
+        return any(path.is_file() for path in (self.folder / self.file, self.key, Path(f"{self.key}.gz")))
+
+    @property
+    def is_window(self) -> bool:
+        """Whether the profiler made its folder for it alone."""
+        return not (self.shared or self.file) and (
+            self.prof == self.folder or self.folder.name.endswith(_FRAMEWORK_SUFFIXES)
+        )
 
     @property
     def name(self) -> str:
         if self.file:
-            return self.file.removesuffix(".gz").rpartition(".")[0] or self.file
+            return plain_name(self.file).rpartition(".")[0] or self.file
         return f"{self.folder.name}-{self.key.name}" if self.shared else self.folder.name
 
     def reaches(self, prefix: str) -> bool:
@@ -75,11 +86,29 @@ def enclosing_capture(path: Path) -> Path | None:
     return None
 
 
-def walk(root: Path, on_error: OnError) -> Iterator[Source | None]:
-    """The captures at any depth, in order of name. None follows each folder, so that a large tree can wait."""
+def require_outside_captures(what: str, folder: Path) -> None:
+    """Call it for each folder that is to be written to."""
+    if inside := enclosing_capture(folder):
+        raise ConfigError(f"{what} is inside the capture {inside}, which is never written to")
+
+
+def walk(
+    root: Path,
+    on_error: OnError,
+    before_listing: Callable[[Path], None] = lambda _: None,
+    choose: Callable[[Path, list[str]], list[str]] = lambda _, names: names,
+) -> Iterator[Source | None]:
+    """The captures at any depth, in order of name. None follows each folder, so that a large tree can wait.
+
+    `choose` gives those of a folder's folders that are to be searched.
+    """
     stack: list[tuple[Path, list[Source]]] = [(root, [])]
     while stack:
         folder, around = stack.pop()
+        if is_own_output(folder, [MANIFEST]):
+            yield None
+            continue
+        before_listing(folder)
         try:
             folders, files = listing(folder)
         except (FileNotFoundError, NotADirectoryError):
@@ -87,13 +116,11 @@ def walk(root: Path, on_error: OnError) -> Iterator[Source | None]:
         except OSError as error:
             on_error(folder, error)
             continue
-        if is_own_output(folder, files):
-            continue
         if not any(is_part_of(folder, source) for source in around):
             around = _examine(folder, folders, files)
             yield from around
         # MindSpore's default output folder is `data`, so there may be other captures in that one.
-        inner = (folder / name for name in reversed(folders))
+        inner = (folder / name for name in reversed(choose(folder, folders)))
         stack.extend(
             (each, around) for each in inner if each.name == "data" or not any(is_part_of(each, s) for s in around)
         )

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import IO, cast
@@ -15,9 +16,10 @@ import msgspec
 from ..exporters.final_files import write_all
 from ..exporters.manifest import Manifest, SourceFile
 from ..exporters.output import Output
+from ..stream.formats.unzip import is_zipped, plain_name
 from .choices import options_of
-from .config import Config
-from .discovery import Source, enclosing_capture
+from .config import Config, ConfigError
+from .discovery import Source, require_outside_captures
 from .disk import bytes_under
 from .naming import named
 from .own_output import MANIFEST, OLD, SCRATCH_PREFIX
@@ -27,6 +29,7 @@ from .text import text_of
 
 GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
 ROOM_SECONDS = 0.05
+LOOK_SECONDS = 2  # a run's folder may hold thousands, so it is examined only this often
 MAX_NAME_BYTES = 200  # leaves room for a suffix
 
 
@@ -45,8 +48,7 @@ def finalize(
 ) -> Generator[None, None, Path]:
     """`require_room` is told how many bytes have been written so far, and raises if that must be all."""
     parent = output / _folder_name(manifest.run)
-    if inside := enclosing_capture(parent):
-        raise OSError(0, f"this is inside the capture {inside}, which is never written to", str(parent))
+    _require_outside_captures(parent, time.monotonic() // LOOK_SECONDS)
     encoded = manifest.encode()
     target, earlier = _place(parent, manifest, reading)
     if earlier == encoded:
@@ -87,6 +89,14 @@ def wanted_folder(source: Source, config: Config) -> tuple[str, str]:
     return _folder_name(run).casefold(), _folder_name(text_of(source.name)).casefold().rstrip("-0123456789")
 
 
+@lru_cache(16)
+def _require_outside_captures(parent: Path, when: float) -> None:
+    try:
+        require_outside_captures("this", parent)
+    except ConfigError as error:
+        raise OSError(0, str(error), str(parent)) from None
+
+
 def _write(reading: Reading, folder: Path) -> Iterator[None]:
     engine, results = reading.engine, folder / "ASCEND_PROFILER_OUTPUT"
     results.mkdir()
@@ -120,6 +130,7 @@ def _place(parent: Path, manifest: Manifest, reading: Reading) -> tuple[Path, by
 def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool:
     """Only if all that was behind the earlier files has been read again. The frameworks rewrite their JSON files."""
     sources = {source.name: source for source in manifest.sources}
+    zipped_or_not = {(plain_name(name), is_zipped(name)) for name in sources}
     # The first bytes of an export say nothing of when it was recorded, so its times tell it from another job's.
     if reading.engine.imports.holds_steps and (then := earlier.extent_ns):
         now = manifest.extent_ns
@@ -130,14 +141,9 @@ def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources
         if not old.name.startswith("profiler_")
-        and _zipped_or_not(old.name) not in sources
+        and (plain_name(old.name), not is_zipped(old.name)) not in zipped_or_not
         and not reading.is_outranked(old.name)
     )
-
-
-def _zipped_or_not(name: str) -> str:
-    """The same file's other name."""
-    return name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
 
 
 def _folder_name(text: str) -> str:

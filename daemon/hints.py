@@ -1,68 +1,97 @@
-"""File events, which only say where to look sooner. Appends are left out: CANN makes thousands a second."""
+"""File events, which only say where to look sooner.
 
+Each watched folder takes a kilobyte of the kernel's memory, and counts toward a limit that all of a user's programs
+share. So folders are watched one by one, and not whole trees.
+"""
+
+import errno
 import logging
 import os
-import threading
-import warnings
+import select
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from watchdog.events import (
-    DirCreatedEvent,
-    DirMovedEvent,
-    FileCreatedEvent,
-    FileMovedEvent,
-    FileSystemEvent,
-    FileSystemEventHandler,
-)
-from watchdog.observers import Observer
-from watchdog.observers.api import ObservedWatch
+from inotify_simple import INotify, flags  # type: ignore[import-untyped]
 
 log = logging.getLogger(__name__)
 
-MAX_HINTS = 10_000  # the periodic scan finds the rest
+_NAMES = flags.CREATE | flags.MOVED_TO | flags.MOVED_FROM | flags.ONLYDIR | flags.DONT_FOLLOW
 
 
-class Hints(FileSystemEventHandler):
+class News(NamedTuple):
+    new_folders: list[Path]
+    changed_folders: set[Path]
+    is_whole: bool  # the kernel has dropped no event
+
+
+class Hints:
     def __init__(self) -> None:
-        self._folders: set[str | bytes] = set()
-        self._observer = Observer()
-        self._watches: dict[Path, tuple[int, ObservedWatch | None]] = {}
-        self._lock = threading.Lock()
-        # It warns when a folder moves within the tree, which the periodic scan makes up for.
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="watchdog")
-        self._observer.start()
+        self.has_failed = False
+        self._folders: dict[int, str] = {}
+        self._watches: dict[str, int] = {}
+        self._poll = select.poll()
+        try:
+            self._inotify = INotify()
+            self._poll.register(self._inotify, select.POLLIN)
+        except OSError as error:
+            self._inotify = None
+            self._fail("the watched folders", error)
 
     def close(self) -> None:
-        self._observer.stop()
+        if self._inotify:
+            self._inotify.close()
 
-    def watch(self, root: Path) -> None:
-        """May be called again and again: a root that is deleted and made anew needs a new watch."""
-        try:
-            inode = root.stat().st_ino
-        except OSError:
+    def watch(self, folder: Path, appends: bool | None = None) -> None:
+        """May be called again and again. CANN appends thousands of times a second, so open captures leave those out."""
+        if not self._inotify:
             return
-        known, watch = self._watches.get(root, (None, None))
-        is_dead = any(each.watch == watch and not each.is_alive() for each in self._observer.emitters)
-        if known == inode and not is_dead:
-            return
-        if watch:
-            self._observer.unschedule(watch)
         try:
-            events = [DirCreatedEvent, DirMovedEvent, FileCreatedEvent, FileMovedEvent]
-            watch = self._observer.schedule(self, str(root), recursive=True, event_filter=events)
+            watch = self._inotify.add_watch(folder, _NAMES | {None: flags.MASK_ADD, True: flags.MODIFY}.get(appends, 0))
         except OSError as error:
-            watch = None
-            log.warning("%s: no file events (%s), so new captures are found by the periodic scan", root, error)
-        self._watches[root] = inode, watch
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                self._fail(folder, error)
+            return
+        if self._watches.get(name := str(folder)) != watch:
+            self.forget(name)
+            self._drop(watch)
+            self._folders[watch], self._watches[name] = name, watch
 
-    def on_any_event(self, event: FileSystemEvent) -> None:
-        path = event.dest_path or event.src_path
-        with self._lock:
-            if len(self._folders) < MAX_HINTS:
-                self._folders.add(path if event.is_directory else os.path.dirname(path))
+    def forget(self, folder: str) -> None:
+        if (watch := self._watches.get(folder)) is not None:
+            self._drop(watch)
+            with suppress(OSError):
+                self._inotify.rm_watch(watch)
 
-    def take(self) -> list[Path]:
-        """The folders that are new, or have a new file."""
-        with self._lock:
-            folders, self._folders = self._folders, set()
-        return sorted(Path(os.fsdecode(folder)) for folder in folders)
+    def wait(self, seconds: float) -> bool:
+        """Returns as soon as there is news."""
+        return bool(self._poll.poll(seconds * 1000))
+
+    def take(self) -> News:
+        new, changed, is_whole = [], set(), True
+        for watch, mask, _, name in self._inotify.read(timeout=0) if self.wait(0) else ():
+            is_whole &= not mask & flags.Q_OVERFLOW
+            if (folder := self._folders.get(watch)) is None:
+                continue
+            if mask & flags.IGNORED:
+                self._drop(watch)
+            elif not mask & flags.ISDIR:
+                changed.add(folder)
+            elif mask & flags.MOVED_FROM:
+                # Watches go with a folder, wherever it is taken.
+                moved = os.path.join(folder, name, "")
+                for each in [each for each in self._watches if f"{each}/".startswith(moved)]:
+                    self.forget(each)
+            else:
+                new.append(Path(folder, name))
+        return News(new, set(map(Path, changed)), is_whole)
+
+    def _drop(self, watch: int) -> None:
+        if (folder := self._folders.pop(watch, None)) is not None:
+            del self._watches[folder]
+
+    def _fail(self, place: object, error: OSError) -> None:
+        if not self.has_failed:
+            cause = "fs.inotify.max_user_watches is reached" if error.errno == errno.ENOSPC else error.strerror
+            log.warning("%s: no file events (%s), so new captures are found by the periodic scan", place, cause)
+        self.has_failed = True

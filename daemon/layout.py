@@ -4,11 +4,14 @@ import errno
 import os
 import re
 import stat
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from ..stream.engine import is_stream
 from ..stream.formats.forms import form_of, rank_of
 
+RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 SIDE = re.compile(r"host|device_[0-9]{1,4}")
 IN_PROF = re.compile(rf"mindstudio_profiler_output/|data/|(?:{SIDE.pattern})/(?:(?:data|timeline|summary)/)?")
@@ -17,7 +20,7 @@ RESULTS = re.compile(r"(?:rank-(?P<rank>[0-9]{1,9})|[^/]+--[0-9]+)_[0-9]+_ascend
 IN_CAPTURE = re.compile(rf"(?:FRAMEWORK|{OUTPUT}|host_info|data|{RESULTS.pattern}(?:/{OUTPUT})?)/")
 
 
-def listing(folder: Path) -> tuple[list[str], list[str]]:
+def listing(folder: Path | str) -> tuple[list[str], list[str]]:
     """The names of its folders and of its plain files."""
     folders, files = [], []
     with os.scandir(folder) as entries:
@@ -27,6 +30,26 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
             elif entry.is_file(follow_symlinks=False):
                 files.append(entry.name)
     return sorted(folders), files
+
+
+def listing_time(folder: Path | str) -> int | None:
+    """A listing that is made next holds for as long as this stays the same. None says that it may not."""
+    changed = os.lstat(folder).st_mtime_ns
+    return None if abs(time.time_ns() - changed) < RACY_NS else changed
+
+
+def latest_change(folder: Path) -> int:
+    """The last time that anything in it, at any depth, was changed. 0 if it is gone."""
+    latest, folders = 0, [str(folder)]
+    with suppress(OSError):
+        latest = os.lstat(folder).st_ctime_ns
+    for each in folders:
+        with suppress(OSError), os.scandir(each) as entries:
+            for entry in entries:
+                latest = max(latest, entry.stat(follow_symlinks=False).st_ctime_ns)
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+    return latest
 
 
 def is_input(name: str) -> bool:

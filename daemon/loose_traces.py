@@ -6,6 +6,7 @@ import zlib
 from functools import lru_cache
 from pathlib import Path
 
+from ..stream.formats.unzip import is_zipped, plain_name
 from .layout import head_of
 
 HEAD_BYTES = 32 << 10
@@ -20,7 +21,7 @@ _PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id
 def traces_among(folder: Path, files: list[str]) -> list[str]:
     """Of a trace and its zipped copy, the plain one."""
     named = set(filter(_NAME.fullmatch, files))
-    candidates = sorted(name for name in named if name[-3:].lower() != ".gz" or name[:-3] not in named)
+    candidates = sorted(name for name in named if not (is_zipped(name) and plain_name(name) in named))
     may_open = len(candidates) <= MAX_OPENED
     return [name for name in candidates if ".pt.trace.json" in name or (may_open and _is_trace(folder / name))]
 
@@ -35,6 +36,6 @@ def _is_trace(path: Path) -> bool:
 @lru_cache(16_384)
 def _looks_like_one(path: Path, changed_ns: int) -> bool:
     head = head_of(path, HEAD_BYTES)
-    if path.suffix.lower() == ".gz":
+    if is_zipped(path.name):
         head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
     return not head.startswith(_OURS) and bool(_KINETO.search(head) or (_EVENT.search(head) and _PROFILER.search(head)))

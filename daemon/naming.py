@@ -2,18 +2,20 @@
 
 import os
 import re
+import time
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ..stream.formats.unzip import plain_name
 from .discovery import Source
+from .layout import listing_time
 from .text import text_of
 
 _CAPTURE = re.compile(
     r"(?P<worker>.+?)(?:(?:_|--)(?P<pid>[0-9]{1,9}))?_(?P<stamp>[0-9]{14,20})_ascend_(?:ms|pt)", re.DOTALL
 )
-_KINETO = re.compile(
-    r"(?P<worker>.+?)(?:_(?P<pid>[0-9]{1,9}))?\.(?P<stamp>[0-9]{10,20})\.pt\.trace\.json(?:\.gz)?", re.DOTALL
-)
+_KINETO = re.compile(r"(?P<worker>.+?)(?:_(?P<pid>[0-9]{1,9}))?\.(?P<stamp>[0-9]{10,20})\.pt\.trace\.json", re.DOTALL)
 _NOT_A_RUN = re.compile(
     r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler|ASCEND_PROFILER_OUTPUT",
     re.IGNORECASE,
@@ -30,7 +32,7 @@ class Named(NamedTuple):
 def named(source: Source, run: str | None) -> Named:
     folder = source.folder / (source.file or "")
     run = run or next((each.name for each in folder.parents if not _NOT_A_RUN.fullmatch(each.name)), "") or "default"
-    match = (_KINETO if source.file else _CAPTURE).fullmatch(folder.name)
+    match = (_KINETO if source.file else _CAPTURE).fullmatch(plain_name(folder.name))
     framework = {"_ascend_ms": "mindspore", "_ascend_pt": "torch_npu"}.get(folder.name[-10:])
     pid = int(match["pid"]) if match and match["pid"] else None
     return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
@@ -38,7 +40,7 @@ def named(source: Source, run: str | None) -> Named:
 
 def window_order(source: Source) -> tuple[str, Path]:
     """By the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
-    match = _KINETO.fullmatch(source.file) if source.file else _CAPTURE.fullmatch(source.folder.name)
+    match = _KINETO.fullmatch(plain_name(source.file)) if source.file else _CAPTURE.fullmatch(source.folder.name)
     return match["stamp"] if match else "", source.key
 
 
@@ -54,9 +56,14 @@ def has_successor(folder: Path) -> bool:
     if not (own and own["pid"]):
         return False
     try:
-        others = filter(None, map(_CAPTURE.fullmatch, os.listdir(folder.parent)))
+        latest = _latest_windows(folder.parent, listing_time(folder.parent) or time.monotonic())
     except OSError:
         return False
-    return any(
-        other.group("worker", "pid") == own.group("worker", "pid") and other["stamp"] > own["stamp"] for other in others
-    )
+    return latest.get((own["worker"], own["pid"]), "") > own["stamp"]
+
+
+@lru_cache(16)
+def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], str]:
+    """The time in the name of each process's last."""
+    matches = sorted(filter(None, map(_CAPTURE.fullmatch, os.listdir(parent))), key=lambda match: match["stamp"])
+    return {(match["worker"], match["pid"]): match["stamp"] for match in matches}

@@ -30,15 +30,19 @@ class _Folder(NamedTuple):
 
 
 class Outputs:
-    """`spooled` gives the bytes of the scratch files, which count toward the quota."""
+    """`config` gives the one in force. `spooled` gives the bytes of the scratch files, which count toward the quota."""
 
-    def __init__(self, config: Config, spooled: Callable[[], int]) -> None:
-        self.config, self._spooled = config, spooled
+    def __init__(self, config: Callable[[], Config], spooled: Callable[[], int]) -> None:
+        self._config, self._spooled = config, spooled
         # Other hosts' daemons may write to the same folder.
-        owner = zlib.crc32(socket.gethostname().encode() + os.fsencode(config.state_folder))
+        owner = zlib.crc32(socket.gethostname().encode() + os.fsencode(self.config.state_folder))
         self.scratch_prefix = f"{SCRATCH_PREFIX}{owner:08x}-"
         self._folders: dict[Path, _Folder] = {}  # known only if there is a limit to keep
         self._due = 0.0
+
+    @property
+    def config(self) -> Config:
+        return self._config()
 
     def clear_scratch(self) -> None:
         """A kill can leave half-written files, or fall between the two renames that replace a folder."""

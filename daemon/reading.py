@@ -1,8 +1,6 @@
 """One pass over a capture, from its first byte: its files, fed to an engine. The daemon and `analyze` share it."""
 
 import time
-from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -23,6 +21,7 @@ from .memory import keep_freed_memory
 from .naming import has_successor, named
 from .tail import CHUNK_BYTES, Tail
 from .text import text_of
+from .version import VERSION
 
 keep_freed_memory()
 
@@ -44,12 +43,12 @@ class Reading:
     ) -> None:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
-        self._offered = 0, False  # how many names the imports have had, and whether the rank was known then
+        self._not_own: list[str] = []
         self.spool = SpoolFiles(spool, config.min_free_mb)
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
         self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
-        self.tail = Tail(source, self._belongs)
+        self.tail = Tail(source, self._belongs, self._offer)
         self.had_op_range_at_first: bool | None = None
         self._opened_at = time.time()
         self._unreadable: set[str] = set()
@@ -170,7 +169,7 @@ class Reading:
 
         totals = counts(self.engine)
         return Manifest(
-            written_by=f"stepwatch {version('stepwatch')}",
+            written_by=f"stepwatch {VERSION}",
             capture=text_of(self.source.name),
             path=text_of(self.source.key if self.source.shared else self.source.folder),
             run=self.named.run,
@@ -198,14 +197,16 @@ class Reading:
         return name in self.tail.files and self._is_own(name) and not self._belongs(name)
 
     def _belongs(self, name: str) -> bool:
-        files, imports = self.tail.files, self.engine.imports
-        if not files[name].is_import:
-            return self._is_own(name)
-        if self._offered != (state := (len(files), self.engine.host_info is not None)):
-            new = islice(reversed(files), len(files) - self._offered[0] * (self._offered[1] == state[1]))
-            self._offered = state
-            imports.offer(filter(self._is_own, list(new)))
-        return imports.wants(name)
+        return self.engine.imports.wants(name) if self.tail.files[name].is_import else self._is_own(name)
+
+    def _offer(self, names: list[str]) -> None:
+        """In a shared folder, a file is known to be ours only once the PROF folder has said its rank."""
+        names, self._not_own = self._not_own + names, []
+        own: list[str] = []
+        for name in names:
+            (own if self._is_own(name) else self._not_own).append(name)
+        if own:
+            self.engine.imports.offer(own)
 
     def _is_own(self, name: str) -> bool:
         """In a shared folder, a file with a rank in its name goes with the PROF folder of that rank."""

@@ -26,7 +26,7 @@ def stored(source: Source, registry: Registry) -> tuple[Path, SavedCapture | Non
         earlier = registry.state.capture(source.folder) if source.prof and not source.shared else None
     if earlier and not earlier.closed:
         return source.folder, earlier
-    fingerprint = Tail(source, lambda _: True).fingerprint(look=True)
+    fingerprint = Tail(source).fingerprint(look=True)
     name = stored_name(source, named(source, registry.config.run_of(source.folder)).run, fingerprint)
     with registry.lock:
         namesakes = {key: registry.state.capture(key) for key in registry.state.namesakes(name)}

@@ -13,7 +13,7 @@ from ..stream.engine import Engine, Settings
 from ..stream.pacing import AT_STOP, Pacer
 from .analysis import find_captures
 from .config import ConfigError
-from .discovery import Source, enclosing_capture
+from .discovery import Source, require_outside_captures
 from .layout import open_plain
 from .none_found import none_found
 from .tail import CHUNK_BYTES, Tail
@@ -36,8 +36,7 @@ def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | N
     def moved(path: Path) -> Path:
         return dest / path.relative_to(root.parent)
 
-    if inside := enclosing_capture(dest):
-        raise ConfigError(f"DEST is inside the capture {inside}")
+    require_outside_captures("DEST", dest)
     folders = list(dict.fromkeys(moved(source.folder) for source in sources))
     if taken := next(filter(os.path.lexists, folders), None):
         raise ConfigError(f"{taken} exists already")

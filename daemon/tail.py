@@ -7,19 +7,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from ..stream.formats import forms, framework
 from ..stream.formats.form import Part
 from ..stream.formats.msprof import reader as msprof
 from .discovery import Source
-from .layout import head_of, is_input, listing, open_plain
+from .layout import head_of, is_input, listing, listing_time, open_plain
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
 SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
-RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
 # Files are read in this order, so that less has to wait in the spool.
 # The last are not read at all: their reader opens them once the capture has ended.
 _CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE, _EXPORT, _WHOLE = range(7)
@@ -99,16 +97,26 @@ def _new_file(name: str, alone: bool) -> File:
 
 
 class Tail:
-    """`belongs` picks this capture's files by name, and may change its mind from no to yes."""
+    """`belongs` picks this capture's files by name, and may change its mind from no to yes.
 
-    def __init__(self, source: Source, belongs: Callable[[str], bool]) -> None:
+    `announce` is told of the names that a reading has found, before `belongs` is asked about any file that is not live.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        belongs: Callable[[str], bool] = lambda _: True,
+        announce: Callable[[list[str]], None] = lambda _: None,
+    ) -> None:
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
         self.whole_bytes = 0  # of the files that are left to their readers
         self._identifying: list[str] = []
-        self._source, self._belongs = source, belongs
-        self._listed: dict[str, tuple[int, list[str]]] = {}  # by folder: its time then, and its folders
+        self._source, self._belongs, self._announce = source, belongs, announce
+        self._folder = os.path.join(source.folder, "")  # pathlib would take most of a poll's time
+        self._unannounced: list[str] = []
+        self._listed: dict[str, tuple[int | None, list[str]]] = {}  # by folder: its time then, and its folders
         self._active: dict[str, File] = {}
         self._swept = 0.0
 
@@ -142,7 +150,7 @@ class Tail:
         modified = []
         for file in self.files.values():
             with suppress(OSError):
-                status = os.lstat(self._source.folder / file.name)
+                status = os.lstat(self._folder + file.name)
                 file.inode, file.size, file.changed_ns = status.st_ino, status.st_size, status.st_ctime_ns
                 modified.append(status.st_mtime_ns)
         files = self.files.values()
@@ -163,7 +171,11 @@ class Tail:
             if file.order[0] == _FRAMEWORK and not file.inode and self._belongs(file.name):
                 with suppress(OSError):
                     self._open(file)
+        first_import = next((file for file in files if file.is_import), None)
         for file in files:
+            if file is first_import:
+                self._announce(self._unannounced)
+                self._unannounced = []
             if not self._belongs(file.name):
                 continue
             before = file.offset
@@ -195,16 +207,16 @@ class Tail:
     def _add(self, name: str) -> None:
         if name not in self.files:
             file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
+            self._unannounced.append(name)
             if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
                 self._identifying.append(name)
 
     def _list_folder(self, prefix: str, sweep: bool) -> list[str]:
-        path = self._source.folder / prefix
+        path = f"{self._folder}{prefix}".removesuffix("/") or "/"
         try:
-            changed = os.lstat(path).st_mtime_ns
-            if not sweep and (known := self._listed.get(prefix)) and known[0] == changed:
+            changed = listing_time(path)
+            if not sweep and changed and (known := self._listed.get(prefix)) and known[0] == changed:
                 return known[1]
-            is_racy = abs(time.time_ns() - changed) < RACY_NS
             folders, files = listing(path)
         except (FileNotFoundError, NotADirectoryError):
             return []
@@ -212,7 +224,7 @@ class Tail:
             self.errors[prefix or "."] = error.strerror or str(error)
             return []
         self.errors.pop(prefix or ".", None)
-        self._listed[prefix] = -1 if is_racy else changed, folders
+        self._listed[prefix] = changed, folders
         for name in map(prefix.__add__, files):
             if name not in self.files and is_input(name):
                 self._add(name)
@@ -225,7 +237,7 @@ class Tail:
 
     def _follow(self, file: File) -> Iterator[Chunk]:
         try:
-            status = os.lstat(Path(self._source.folder, file.name))
+            status = os.lstat(self._folder + file.name)
         except FileNotFoundError:
             if file.descriptor is not None:
                 yield from self._read_on(file, file.descriptor)
@@ -262,4 +274,4 @@ class Tail:
 
 
 def survey(source: Source, earlier: Signature | None = None) -> Signature:
-    return Tail(source, lambda _: True).survey(earlier.raw if earlier else Part.NONE)
+    return Tail(source).survey(earlier.raw if earlier else Part.NONE)

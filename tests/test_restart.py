@@ -144,7 +144,7 @@ def test_files_that_a_kill_left_between_two_renames_come_back(tmp_path):
     with Daemon(tmp_path) as daemon:
         (results,) = daemon.wait_until_closed(1)
     before = results.contents()
-    prefix = Outputs(Config(state=str(daemon.state)), int).scratch_prefix
+    prefix = Outputs(lambda: Config(state=str(daemon.state)), int).scratch_prefix
     (old := results.folder.parent / f"{prefix}x/old").mkdir(parents=True)
     results.folder.rename(old / results.folder.name)
     (others := results.folder.parent / ".writing-00000000-x").mkdir()

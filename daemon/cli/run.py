@@ -1,3 +1,4 @@
+import gc
 from typing import Any
 
 import click
@@ -18,5 +19,7 @@ def run(**options: Any) -> None:
     """
     from ..process import run_daemon
 
+    # No collection need walk the modules again, with scrapes waiting for it.
+    gc.freeze()
     with explained():
         run_daemon(run_config(**options), read_config=lambda: run_config(**options))

@@ -1,0 +1,79 @@
+"""Captures that have closed, and how closely each is watched for growth.
+
+One that has just closed is checked often. Once it rests, a window's folder goes on the shelf, where the scan passes
+over it and a slow round looks at it. Only the latest of those keep their file events and their place in memory. The
+state has the others, as after a restart.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from .capture import Capture, State
+from .layout import latest_change
+from .shelf import Resting, RestingShelf
+
+KEPT_OF_A_RUN = 100  # as many as the API lists
+KEPT = 1000  # of all runs: 7 MB, and 7,000 watches
+
+
+class ClosedCaptures:
+    def __init__(self) -> None:
+        self.shelf = RestingShelf()
+        self.is_behind = False  # more are due than the last turn had time for
+        self._checked: dict[Capture, None] = {}
+        self._kept: dict[Capture, None] = {}  # on the shelf, and in memory too
+        self._has_shelved = False
+
+    def add(self, capture: Capture) -> None:
+        self.discard(capture)
+        self._checked[capture] = None
+        if capture.is_resting and capture.source.is_window:
+            capture.due = 0
+
+    def discard(self, capture: Capture) -> bool:
+        """Returns whether it was here."""
+        if self._kept.pop(capture, False) is None:
+            self.shelf.pop(capture.source.folder)
+            return True
+        return self._checked.pop(capture, False) is None
+
+    def is_kept(self, capture: Capture) -> bool:
+        return capture in self._kept
+
+    def states(self) -> Counter[State]:
+        return self.shelf.states + Counter(capture.state for capture in self._checked)
+
+    def check(self, seconds: float, share: float) -> Iterator[Capture]:
+        """Takes out those that are gone, or wait to be read again."""
+        now, self.is_behind = time.monotonic(), False
+        for capture in [capture for capture in self._checked if capture.due <= now]:
+            if time.monotonic() > now + seconds:
+                self.is_behind = True
+                return
+            source, began = capture.source, time.thread_time()
+            # First, so that what the check is too early for still shows later.
+            changed_ns = latest_change(source.folder) if capture.is_resting and source.is_window else 0
+            capture.check()
+            if capture.is_gone or capture.state == State.WAITING:
+                del self._checked[capture]
+                yield capture
+            elif changed_ns and not self.shelf.get(source.folder):
+                self._kept[capture], self._has_shelved = self._checked.pop(capture), True
+                prof = str(source.prof.relative_to(source.folder)) if source.prof else None
+                self.shelf.put(source.folder, Resting(prof, capture.state, changed_ns))
+            elif capture.is_resting:
+                capture.due = max(capture.due, now + (time.thread_time() - began) * len(self._checked) / share)
+
+    def surplus(self, save: Callable[[], bool]) -> list[Capture]:
+        """Takes out those that need no longer be in memory, if the state has them. They stay on the shelf."""
+        if not (self._has_shelved and save()):
+            return []
+        self._has_shelved = False
+        of_run: Counter[str] = Counter()
+        kept, self._kept = self._kept, {}
+        for capture in sorted(kept, key=lambda capture: capture.idle_seconds):
+            if of_run[capture.named.run] < KEPT_OF_A_RUN and len(self._kept) < KEPT:
+                of_run[capture.named.run] += 1
+                self._kept[capture] = kept.pop(capture)
+        return list(kept)
