@@ -29,6 +29,7 @@ from .text import text_of
 
 GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
 ROOM_SECONDS = 0.05
+DISK_SECONDS = 0.01
 LOOK_SECONDS = 2  # a run's folder may hold thousands, so it is examined only this often
 MAX_NAME_BYTES = 200  # leaves room for a suffix
 
@@ -67,9 +68,7 @@ def finalize(
             yield
         (folder / MANIFEST).write_bytes(encoded)
         require_room(bytes_under(folder))
-        for path in (*folder.rglob("*"), folder):
-            path.chmod(0o700 if path.is_dir() else 0o600)
-            _sync(path)
+        yield from _in_background(lambda: _seal(folder))
         # Another capture of this name may have been written in the meantime.
         wait_for_rivals()
         target, earlier = _place(parent, manifest, reading)
@@ -149,6 +148,23 @@ def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool
 def _folder_name(text: str) -> str:
     name = text.replace("/", "_").encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return name if name.strip(".") and not name.startswith(SCRATCH_PREFIX) else f"_{name}"
+
+
+def _in_background(work: Callable[[], None]) -> Iterator[None]:
+    """The disk may take seconds over a large trace, and live captures must not wait for it."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(work)
+        while not wait([future], DISK_SECONDS).done:
+            yield
+        future.result()
+
+
+def _seal(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+        _sync(path)
 
 
 def _sync(path: Path) -> None:
