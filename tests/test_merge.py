@@ -177,6 +177,17 @@ def test_stages_that_are_not_neighbours_are_not_joined(tmp_path):
     assert "the error between the sets is unknown" in merged.said
 
 
+@pytest.mark.parametrize(("kept", "has_stages"), [((0, 2), False), ((1, 2), False), ((1, 2), True)])
+def test_transfers_that_may_be_with_an_absent_stage_align_nothing(kept, has_stages, tmp_path):
+    write_job(tmp_path / "run", replace(SKEWED, stages=4, replicas=1, microbatches=12, steps=2, level=0))
+    for file in () if has_stages else list(tmp_path.glob("run/*/profiler_metadata.json")):
+        file.unlink()
+    ranks = (next(tmp_path.glob(f"run/*_40{rank}00_*")) for rank in kept)
+    assert [each["error_ns"] for each in Merged(tmp_path / "m.json", *ranks, "--layers=collectives").ranks] == [
+        None
+    ] * 2
+
+
 def test_a_damaged_rank_does_not_stop_the_others(tmp_path):
     write_job(tmp_path / "run", replace(SKEWED, stages=1, replicas=3))
     for file in tmp_path.glob("run/*_40100_*/PROF*/device_1/data/stars_soc.data*slice_0"):

@@ -21,7 +21,7 @@ from ..text import text_of
 from .survey import TEXT_COLUMNS, Collectives, near
 from .windows import Recording
 
-MAX_ROWS = 2_000_000  # matching holds about 350 bytes for each
+MAX_ROWS = 2_000_000  # matching holds about 250 bytes for each
 SHORT_ID = 3  # the digits of a group's id that are in a collective's name
 
 
@@ -85,6 +85,8 @@ class Window:
     def _load(self, stored: IO[bytes]) -> tuple[Array, Array]:
         """The rows by member, and which are of the chosen steps."""
         parts, chosen, count = [], [], 0
+        ranks = {each.survey.rank for each in self._recordings if each.survey.groups}
+        first_absent = min(set(range(len(ranks) + 1)) - ranks)
         for clock, (each, placed) in enumerate(zip(self._recordings, self._placed, strict=True)):
             stored.seek(each.stored_at)
             rows, texts = Collectives(*pickle.load(stored))
@@ -102,7 +104,8 @@ class Window:
             rows["start"] += placed
             rows["end"] += placed
             parts.append(rows)
-            member = Member(clock, (start + placed, end + placed), survey.stage, survey.is_marked, survey.is_dated)
+            span, follows_all = (start + placed, end + placed), survey.rank is not None and survey.rank < first_absent
+            member = Member(clock, span, survey.stage, survey.is_marked, survey.is_dated, follows_all)
             self._members += [member] * max(1, len(survey.devices))
         return join(parts, ROW), np.concatenate(chosen)
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from .links import Line, Link
 from .rows import Member
 
-WEAK_COST = 4  # a send and its receive need not end together, and two groups may pass for one
+UNSURE_FACTOR = 4  # two groups may pass for one
+LAST_RESORT = 10**12  # a send and its receive need not end together
 
 
 class Setting(NamedTuple):
@@ -50,13 +51,17 @@ def solve(links: Sequence[Link], members: Sequence[Member]) -> dict[int, Setting
                 is_doubtful = before.is_doubtful or link.is_doubtful
                 settings[clock] = Setting(reference, line.then(before.line), before.error + link.error, is_doubtful)
             for way, (other, _, link) in enumerate(ways[clock]):
-                heapq.heappush(reached, (cost + link.error * (1 if link.is_sure else WEAK_COST), other, clock, way))
+                heapq.heappush(reached, (cost + _cost(link), other, clock, way))
     _widen(settings, links, members)
     for clock, (parent, link) in used.items():
         if settings[parent].is_disputed:
             error = max(settings[clock].error, settings[parent].error + link.error)
             settings[clock] = settings[clock]._replace(error=error, is_disputed=True)
     return settings
+
+
+def _cost(link: Link) -> int:
+    return link.error * (1 if link.is_sure else UNSURE_FACTOR) + LAST_RESORT * link.is_direct
 
 
 def _widen(settings: dict[int, Setting], links: Sequence[Link], members: Sequence[Member]) -> None:

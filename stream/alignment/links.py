@@ -16,8 +16,7 @@ COVERED = 0.95
 ROUNDS = 8
 # Collectives are not the same ones if their ends usually differ by more than this time and this share of their length.
 LOOSE, LOOSE_IN_STEP = (50_000, 0.1), (100_000, 0.25)
-# A stage's transfers go to either side, and a group of unknown name may be several.
-SURE_SHARE, OTHER_SHARE = 0.8, 0.4
+SURE_SHARE, UNSURE_SHARE = 0.8, 0.4  # of the collectives that must pair up. A group of unknown name may be several
 ALL_PAIRS_UP_TO = 8
 
 
@@ -68,11 +67,16 @@ class Linker:
                 if found := self._link(group, rows.take(places[ours]), rows.take(places[theirs])):
                     yield found[0]
         for group, places in by_group(rows, is_direct(rows)):
-            for ours, theirs in neighbours(list(places), self._members):
-                if found := self._link(group, rows.take(places[ours]), rows.take(places[theirs])):
+            # A stage's transfers up and down look alike, and fit the next stage's at a wrong offset. But all of the
+            # first stage's go to the second, and all that the second has left then go to the third.
+            chain = neighbours(list(places), self._members)
+            has_one_peer = {ours for ours, _ in chain if not self._members[ours].stage} - {each for _, each in chain}
+            for ours, theirs in chain:
+                found = ours in has_one_peer and self._link(group, rows.take(places[ours]), rows.take(places[theirs]))
+                if found and not found[0].is_doubtful:
                     yield found[0]
-                    # What a stage has left then goes to the next one.
                     places[theirs] = np.delete(places[theirs], found[1])
+                    has_one_peer.add(theirs)
 
     def _link(self, group: int, ours: Array, theirs: Array) -> tuple[Link, Array] | None:
         """With the places of their rows that went into it."""
@@ -83,7 +87,7 @@ class Linker:
         direct = bool(is_direct(ours)[0])
         is_sure = not direct and group not in self._unsure
         max_skew = self._max_skew if one.is_dated and other.is_dated else None
-        share = SURE_SHARE if is_sure else OTHER_SHARE
+        share = SURE_SHARE if is_sure or direct else UNSURE_SHARE
         if not (first := guess(ours, theirs, one.is_marked and other.is_marked, max_skew, share)):
             return None
         if not (followed := _follow(ours, theirs, first)):
@@ -91,7 +95,7 @@ class Linker:
         fit, own, found = followed
         ours, theirs = ours.take(own), theirs.take(found)
         shorter = np.minimum(ours["end"] - ours["start"], theirs["end"] - theirs["start"])
-        loose_ns, loose_share = LOOSE_IN_STEP if first.is_in_step else LOOSE
+        loose_ns, loose_share = LOOSE_IN_STEP if first.is_in_step and not direct else LOOSE
         if fit.typical > max(loose_ns, loose_share * np.median(shorter)):
             return None
         error = fit.scatter

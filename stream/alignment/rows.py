@@ -38,6 +38,7 @@ class Member(NamedTuple):
     stage: int | None = None
     is_marked: bool = False  # its step numbers are the framework's, and so likely those of its peers
     is_dated: bool = True
+    follows_all: bool = False  # every lower rank is a member too
 
 
 def role_of(kind: str) -> Role:
@@ -67,6 +68,6 @@ def neighbours(present: Sequence[int], members: Sequence[Member]) -> list[tuple[
     for member in present:
         stages.setdefault(members[member].stage, []).append(member)
     if None in stages or len(stages) == 1:
-        stages = {place: [member] for place, member in enumerate(present)}
+        stages = {place: [member] for place, member in enumerate(present) if members[member].follows_all}
     known = sorted(stage for stage in stages if stage is not None)
     return [pair for stage in known for pair in zip(stages[stage], stages.get(stage + 1, ()), strict=False)]
