@@ -72,7 +72,9 @@ class Linker:
             chain = neighbours(list(places), self._members)
             has_one_peer = {ours for ours, _ in chain if not self._members[ours].stage} - {each for _, each in chain}
             for ours, theirs in chain:
-                found = ours in has_one_peer and self._link(group, rows.take(places[ours]), rows.take(places[theirs]))
+                if ours not in has_one_peer:
+                    continue
+                found = self._link(group, rows.take(places[ours]), rows.take(places[theirs]))
                 if found and not found[0].is_doubtful:
                     yield found[0]
                     places[theirs] = np.delete(places[theirs], found[1])
