@@ -50,5 +50,5 @@ class SpoolFiles(ExitStack):
         return sum(os.fstat(file.fileno()).st_size for file in self._files if not file.closed and file.name is not None)
 
     def require_room(self) -> None:
-        if self.bytes_on_disk:
+        if any(file.name is not None for file in self._files if not file.closed):
             require_room(self.folder, self._floor)

@@ -21,6 +21,7 @@ from .naming import Named
 from .outputs import Outputs
 from .recognition import Inodes, stored
 from .registry import Registry
+from .right_of_way import RightOfWay
 from .shelf import Shelf
 from .state import SavedCapture, StateFile
 from .workers import is_wanted
@@ -61,6 +62,7 @@ class Service:
         self._saved_at, self._tidied_at = time.monotonic(), -inf
         self.captures: dict[Path, Capture] = {}  # all but the oldest of a crowd: see closed.py and MAX_WAITING
         self.stopping = threading.Event()
+        self.right_of_way = RightOfWay()
         self._is_starting = True
         self._closed = ClosedCaptures()
         self._backlog: Shelf[bool] = Shelf()  # whether each was there when the daemon started
@@ -292,6 +294,7 @@ class Service:
             return
         turn = self._active[capture] = self._active[capture] or capture.turn()
         for _ in turn:
+            self.right_of_way.give()
             if time.monotonic() - began > TURN_SECONDS:
                 return
         self._active[capture] = None
