@@ -16,6 +16,7 @@ from .discovery import Source, require_outside_captures
 from .finalize import wanted_folder
 from .none_found import none_found
 from .parallel import stream_in_order
+from .progress import ProgressBar
 from .text import describe, printable
 
 
@@ -114,8 +115,6 @@ def _progress(stack: ExitStack, as_json: bool) -> OnProgress:
     # Lines of JSON on the same terminal would tear the bar.
     if not sys.stderr.isatty() or (as_json and sys.stdout.isatty()):
         return lambda *_: None
-    from .report import ProgressBar
-
     return stack.enter_context(closing(ProgressBar()))
 
 

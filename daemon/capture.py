@@ -60,6 +60,12 @@ def stored_name(source: Source, run: str, fingerprint: str) -> str:
     return f"{run}/{fingerprint or text_of(source.name)}"
 
 
+def settings_of(config: Config) -> str:
+    """It changes when final files have to be written again."""
+    settings = shaping_settings(config), text_of(config.output_folder)
+    return f"{zlib.crc32(msgspec.json.encode(settings)):08x}"
+
+
 def _monotonic(file_time_ns: int) -> float:
     return time.monotonic() - (max(0, time.time() - file_time_ns / SECOND) if file_time_ns else 0)
 
@@ -105,7 +111,7 @@ class Capture:
         self._summary: View = {"steps": 0, "notes": [], "problems": [], "output": None}
         if (
             closed
-            and (was_shelved or closed.settings == self._present_settings())
+            and (was_shelved or closed.settings == settings_of(self._config))
             and not self._signature.exceeds(Signature(closed.bytes, closed.changed_ns))
         ):
             self._summary = {key: getattr(closed, key) for key in self._summary}
@@ -144,10 +150,6 @@ class Capture:
         if self._reading:
             self._name = stored_name(self.source, self.named.run, self._reading.tail.fingerprint())
         return self._name
-
-    def _present_settings(self) -> str:
-        settings = shaping_settings(self._config), text_of(self._config.output_folder)
-        return f"{zlib.crc32(msgspec.json.encode(settings)):08x}"
 
     @property
     def is_recent(self) -> bool:
@@ -224,7 +226,7 @@ class Capture:
 
     def _open(self) -> Reading:
         self._reading = Reading(self.source, self._config, self._config.state_folder, keep_links=True)
-        self.state, self._settings = State.OPEN, self._present_settings()
+        self.state, self._settings = State.OPEN, settings_of(self._config)
         self._opened_at = self.caught_up_at = time.monotonic()
         self.counting.begin_reading()
         return self._reading

@@ -8,13 +8,19 @@ state has the others, as after a restart.
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from heapq import nlargest
+from itertools import chain
+from pathlib import Path
 
-from .capture import Capture, State
+from ..stream.columns import SECOND
+from .capture import RECHECK_SECONDS, Capture, State
+from .discovery import Source
 from .layout import latest_change
 from .shelf import Resting, RestingShelf
+from .state import Closed
 
 KEPT_OF_A_RUN = 100  # as many as the API lists
-KEPT = 1000  # of all runs: 7 MB, and 7,000 watches
+KEPT = 600  # of all runs. Each takes about 10 kB, and 7 watches
 
 
 class ClosedCaptures:
@@ -41,6 +47,25 @@ class ClosedCaptures:
     def is_kept(self, capture: Capture) -> bool:
         return capture in self._kept
 
+    def shelve_unread(self, source: Source, closed: Closed, settings: str) -> bool:
+        """After a restart, if nothing in it has changed since it finished. That is quicker than a full check."""
+        is_old = time.time() - closed.changed_ns / SECOND > RECHECK_SECONDS
+        if not (source.is_window and is_old and closed.state == State.FINISHED and closed.settings == settings):
+            return False
+        if is_unchanged := 0 < (changed_ns := latest_change(source.folder)) <= closed.changed_ns:
+            self.shelf.put(source.folder, Resting.of(source, State.FINISHED, changed_ns))
+        return is_unchanged
+
+    def latest_shelved(self) -> list[Path]:
+        """About those that should be in memory too."""
+        of_parents = (
+            nlargest(
+                KEPT_OF_A_RUN, ((each.changed_ns, parent, name) for name, each in self.shelf.under(parent).items())
+            )
+            for parent in self.shelf.parents()
+        )
+        return [Path(parent, name) for _, parent, name in nlargest(KEPT, chain.from_iterable(of_parents))]
+
     def states(self) -> Counter[State]:
         return self.shelf.states + Counter(capture.state for capture in self._checked)
 
@@ -60,8 +85,7 @@ class ClosedCaptures:
                 yield capture
             elif changed_ns and not self.shelf.get(source.folder):
                 self._kept[capture], self._has_shelved = self._checked.pop(capture), True
-                prof = str(source.prof.relative_to(source.folder)) if source.prof else None
-                self.shelf.put(source.folder, Resting(prof, capture.state, changed_ns))
+                self.shelf.put(source.folder, Resting.of(source, capture.state, changed_ns))
             elif capture.is_resting:
                 capture.due = max(capture.due, now + (time.thread_time() - began) * len(self._checked) / share)
 

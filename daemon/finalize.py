@@ -13,7 +13,6 @@ from typing import IO, cast
 
 import msgspec
 
-from ..exporters.final_files import write_all
 from ..exporters.manifest import Manifest, SourceFile
 from ..exporters.output import Output
 from ..stream.formats.unzip import is_zipped, plain_name
@@ -97,6 +96,8 @@ def _require_outside_captures(parent: Path, when: float) -> None:
 
 
 def _write(reading: Reading, folder: Path) -> Iterator[None]:
+    from ..exporters.final_files import write_all  # late, since most commands write none
+
     engine, results = reading.engine, folder / "ASCEND_PROFILER_OUTPUT"
     results.mkdir()
     for name, content in engine.framework.documents.contents.items():

@@ -74,8 +74,10 @@ class Finder:
                         self._hints.watch(each, appends and not source.shared)
                         folders.append(each)
 
-    def unfollow(self, source: Source) -> None:
-        for folder, _, _ in os.walk(source.folder):
+    def unfollow(self, source: Source, is_followed: bool = True) -> None:
+        """Of one that was never followed, the scan has watched only the folder itself."""
+        self._hints.forget(str(source.folder))
+        for folder, _, _ in os.walk(source.folder) if is_followed else ():
             self._hints.forget(folder)
 
     def hinted(self, known: Callable[[Path], Source | None]) -> Iterator[Source]:
@@ -118,8 +120,8 @@ class Finder:
         self._spent_cpu += time.thread_time() - began_cpu
         if self._scan is None:
             # The first takes in every capture, so it says little of what the next will cost.
-            as_safeguard = (self._spent_cpu - FREE_SCAN_SECONDS) / self.share * self.has_scanned
-            self._due = time.monotonic() + max(self._seconds, self._spent / SCAN_SHARE, as_safeguard)
+            pause = max(self._spent / SCAN_SHARE, (self._spent_cpu - FREE_SCAN_SECONDS) / self.share)
+            self._due = time.monotonic() + max(self._seconds, pause * self.has_scanned)
             self.has_scanned, self._events_were_dropped = True, False
 
     def _enter_new_folders(self) -> set[Path]:

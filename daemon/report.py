@@ -1,21 +1,17 @@
-"""`analyze` on a terminal: a table of steps, and a progress bar on long work."""
+"""`analyze` on a terminal: a table of steps."""
 
-import time
 from collections import deque
 from collections.abc import Iterable
 
 from rich.console import Console
-from rich.progress import Progress, TaskID
 from rich.text import Text
 
 from ..stream.results import Step
 from . import terminal
-from .parallel import is_awaited
 from .reading import Reading
 from .text import printable
 
 ROWS_AT_EACH_END = 100
-PROGRESS_AFTER_SECONDS = 0.5
 _TIMES = {
     "Duration": "duration_ns",
     "Compute": "compute_ns",
@@ -90,26 +86,3 @@ def _cells(figures: dict[str, float | None]) -> list[str]:
         "-" if value is None else f"{value / 1e6:,.3f}" if name.endswith("_ns") else f"{value:,.0f}"
         for name, value in figures.items()
     ]
-
-
-class ProgressBar:
-    """Shows itself only once the work has proved long."""
-
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._progress = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._tasks: dict[str, TaskID] = {}
-
-    def __call__(self, doing: str, done: int, total: int | None) -> None:
-        if time.monotonic() - self._began < PROGRESS_AFTER_SECONDS or not is_awaited():
-            return
-        if doing not in self._tasks:
-            for earlier in self._tasks.values():
-                self._progress.update(earlier, visible=False)
-            self._tasks[doing] = self._progress.add_task(doing, total=total or None)
-            self._progress.start()
-        self._progress.update(self._tasks[doing], completed=done)
-
-    def close(self) -> None:
-        if self._tasks:
-            self._progress.stop()

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from math import inf
 from pathlib import Path
 
-from .capture import Capture, State
+from .capture import Capture, State, settings_of
 from .closed import ClosedCaptures
 from .config import Config
 from .discovery import Source, captures_at, walk
@@ -136,9 +136,13 @@ class Service:
                 self._look_at(capture)
         for source in self._finder.scan(TURN_SECONDS):
             is_new = source.key not in self.captures and not self._closed.shelf.get(source.folder)
+            if is_new and self._is_starting and self._is_as_it_was(source):
+                continue
             if self._found(source) and is_new:
                 self._finder.note_new_in_scan()
-        self._is_starting &= not self._finder.has_scanned
+        if self._is_starting and self._finder.has_scanned:
+            self._is_starting, self._housekeeping_due = False, 0
+            self._finder.missing += self._closed.latest_shelved()
         if self._beat >= self._housekeeping_due or self._closed.is_behind:
             self._keep_house()
         self._admit()
@@ -159,6 +163,18 @@ class Service:
                 is_due = capture.idle_seconds < OVERTAKE_SECONDS or self._active.get(capture) is not None
                 if capture.named.pid and capture.state in (State.WAITING, State.OPEN) and is_due:
                     still_open.add(capture.named)
+
+    def _is_as_it_was(self, source: Source) -> bool:
+        """Shelves a capture that the last daemon had finished with."""
+        config = self.registry.config
+        with self.registry.lock:
+            saved = self.registry.state.capture(source.key)
+        if not (saved and saved.closed and is_wanted(source, config.workers)):
+            return False
+        if is_shelved := self._closed.shelve_unread(source, saved.closed, settings_of(config)):
+            self.registry.capture_changed(source.key, lambda: saved)  # the state may have it as gone
+            self._finder.unfollow(source, is_followed=False)
+        return is_shelved
 
     def _with_this_prof(self, folder: Path) -> Source | None:
         capture = self.captures.get(folder)
@@ -227,7 +243,7 @@ class Service:
                 self.registry.capture_changed(source.key, None)
 
     def _look_into(self, folder: Path) -> None:
-        """One of the shelves has it, and it has changed or may be gone."""
+        """One of the shelves has it, and it has changed, may be gone, or is wanted in memory."""
         if not folder.is_dir():
             self._backlog.pop(folder)
         self._take_from_shelf(folder)

@@ -63,6 +63,10 @@ class Resting(NamedTuple):
     state: State
     changed_ns: int
 
+    @classmethod
+    def of(cls, source: Source, state: State, changed_ns: int) -> "Resting":
+        return cls(str(source.prof.relative_to(source.folder)) if source.prof else None, state, changed_ns)
+
     def source(self, folder: Path) -> Source:
         return Source(folder, None if self.prof is None else folder / self.prof)
 

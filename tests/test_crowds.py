@@ -62,6 +62,7 @@ def crowd(tmp_path, monkeypatch):
     for module, name, value in (
         (capture, "RECHECK_SECONDS", 0.1),
         (capture, "SETTLE_SECONDS", 0.1),
+        (closed, "RECHECK_SECONDS", 0.1),
         (shelf, "RECHECK_SECONDS", 0.1),
         (finder, "SAFEGUARD_SHARE", 1),
         (finder, "SCAN_SHARE", 0.9),

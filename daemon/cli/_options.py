@@ -1,5 +1,6 @@
 """What the commands share: options, the config that they make, and errors in plain words."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -90,6 +91,17 @@ def daemon_options(command: F) -> F:
 
 def config_from(file: Path | None, **options: Any) -> Config:
     return (load(file) if file else Config()).changed(**options)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules hold no garbage, so no collection need walk them: not now, not while a scrape waits, and not at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from ._options import (
     config_from,
     engine_options,
     explained,
+    importing,
     jobs_option,
 )
 
@@ -27,7 +28,14 @@ def analyze(
 
     Exits with 1 if a capture is damaged or none is found.
     """
-    from ..analyze_command import analyze_paths
+    with importing():
+        from ..analyze_command import analyze_paths
+
+        # Before the workers are forked, so that they share these.
+        if output:
+            from ...exporters import final_files  # noqa: F401
+        if not as_json:
+            from .. import report  # noqa: F401
 
     with explained():
         sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json, jobs) else 1)

@@ -1,10 +1,10 @@
-import gc
 from typing import Any
 
 import click
 
 from ._options import (
     explained,
+    importing,
     run_config,
     run_options,
 )
@@ -17,9 +17,10 @@ def run(**options: Any) -> None:
 
     SIGHUP reads the config again.
     """
-    from ..process import run_daemon
+    with importing():
+        # An upgrade under a running daemon must not mix two releases' modules.
+        from ...exporters import final_files  # noqa: F401
+        from ..process import run_daemon
 
-    # No collection need walk the modules again, with scrapes waiting for it.
-    gc.freeze()
     with explained():
         run_daemon(run_config(**options), read_config=lambda: run_config(**options))
