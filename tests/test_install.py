@@ -43,6 +43,9 @@ def test_analyze_and_run_work_once_installed(origin, tmp_path):
         requirement,
     )
     shutil.rmtree(source)
+    installed = next(tmp_path.glob("venv/lib/*/site-packages/stepwatch"))
+    modules = (path for part in ("daemon", "exporters", "stream") for path in (PROJECT / part).rglob("*.py"))
+    assert [path for path in modules if not (installed / path.relative_to(PROJECT)).exists()] == []
     program = tmp_path / "venv/bin/stepwatch"
     written = stepwatch("assets", tmp_path / "assets", program=program).stdout
     assert all(name in written for name in ("alerts.rules.yml", "dashboards/run.json"))
