@@ -27,11 +27,11 @@ RANKS, RUN_CAPTURES = 8, 1000
 SCRAPE_SECONDS = 15
 
 
-def write_captures(root, numbers):
+def write_captures(root, numbers, run="run{}"):
     files = files_of(simulated(Job(stages=1, replicas=1, steps=2))[0])
     for number in numbers:
         name = f"node{number % RANKS}_{99_000_000 + number % RANKS}_{20260101000000000 + number // RANKS}_ascend_ms"
-        write_files(root / f"run{number // RUN_CAPTURES}" / name, files)
+        write_files(root / run.format(number // RUN_CAPTURES) / name, files)
 
 
 def wait_until_finished(daemon, captures):
@@ -70,10 +70,9 @@ def measure(captures=10_000, seconds=60, folder=None):
             figures["restart_cpu_s"] = cpu_seconds(daemon.process.pid)
             figures |= idling(daemon, seconds, "after_restart")
             with tempfile.TemporaryDirectory(dir=daemon.root) as new:
-                write_captures(Path(new), [captures + RUN_CAPTURES])
-                began, run = time.monotonic(), f"run{captures // RUN_CAPTURES + 1}"
-                before = daemon.total("steps_total", run=run)
-                until(lambda: daemon.total("steps_total", run=run) > before or time.sleep(0.1))
+                write_captures(Path(new), [0], run="")
+                began = time.monotonic()
+                until(lambda: daemon.total("steps_total", run=Path(new).name) or time.sleep(0.1))
                 figures["new_capture_s"] = time.monotonic() - began
     return figures
 
