@@ -44,6 +44,11 @@ class ClosedCaptures:
             return True
         return self._checked.pop(capture, False) is None
 
+    @property
+    def all_rest(self) -> bool:
+        """Whether there are some, and all of them are on the shelf."""
+        return bool(self.shelf) and not self._checked
+
     def is_kept(self, capture: Capture) -> bool:
         return capture in self._kept
 

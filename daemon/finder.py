@@ -54,8 +54,9 @@ class Finder:
     def close(self) -> None:
         self._hints.close()
 
-    def wait(self, seconds: float) -> None:
-        self._hints.wait(seconds)
+    def wait(self, seconds: float) -> bool:
+        """Returns as soon as there is a file event."""
+        return self._hints.wait(seconds)
 
     def note_new_in_scan(self) -> None:
         """The scan has found a capture. If no event is about to say so too, none will come, as on NFS."""

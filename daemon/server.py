@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 # A request lets go of the GIL at each of its dozens of system calls, and then waits this long for the busy loop to hand
 # it back. Python's own 5 ms would add up to most of a scrape's time.
 SWITCH_SECONDS = 0.0002
-POLL_SECONDS = 0.25  # for overdue clients, and for the stop
+POLL_SECONDS = 0.5  # for overdue clients, and for the stop
 PLAIN, JSON = "text/plain; charset=utf-8", "application/json"
 API = "/api/v1/"
 PAGE = {

@@ -29,6 +29,7 @@ from .workers import is_wanted
 TURN_SECONDS = 0.03
 IDLE_SECONDS = 0.05
 HOUSEKEEPING_SECONDS = 0.25
+DORMANT_SECONDS = 1
 MAX_OPEN = 128  # further captures wait
 OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
 MAX_WAITING = 200  # further old ones are known by name alone until their turn
@@ -118,15 +119,23 @@ class Service:
             while not self.stopping.is_set():
                 each_round()
                 if not self._work():
-                    time.sleep(min([IDLE_SECONDS, *(max(0, each.due - time.monotonic()) for each in self._active)]))
-                    if not self._active:
-                        self._finder.wait(max(0, self._housekeeping_due - time.monotonic()))
+                    self._sleep()
         finally:
             self._finder.close()
             for capture in list(self._active):
                 self._interrupt(capture)
                 capture.close(State.WAITING)
             self.registry.close()
+
+    def _sleep(self) -> None:
+        if not self._active:
+            # Merely waking up four times a second would take half of an idle daemon's CPU time.
+            is_dormant = self._closed.all_rest and not self._waiting and self._trim_due == inf
+            seconds = DORMANT_SECONDS if is_dormant else max(0, self._housekeeping_due - time.monotonic())
+            if not self._finder.wait(seconds):
+                return
+        # After an event too, since more follow it.
+        time.sleep(min([IDLE_SECONDS, *(max(0, each.due - time.monotonic()) for each in self._active)]))
 
     def _work(self) -> bool:
         """One round. Returns whether more work is ready."""
