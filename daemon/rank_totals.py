@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ..stream.costs.pieces import pieces_of
-from ..stream.costs.pipeline import stated_stages
 from ..stream.costs.totals import Measure, Rank
 from ..stream.results import Finished
 from .reading import Reading
@@ -43,8 +42,7 @@ class CaptureTotals:
 
     def _named(self) -> Iterator[tuple[Place, Rank]]:
         reading, engine = self._reading, self._reading.engine
-        metadata = (data for name, data in engine.framework.documents.contents.items() if "metadata" in name)
-        stages = stated_stages(next(metadata, b""))
+        stages = engine.framework.metadata.stages if engine.framework.metadata else None
         for device, rank in self._ranks.items():
             # The rank of a capture with several devices is none of theirs.
             rank.number = reading.rank if len(self._seen) == 1 else None

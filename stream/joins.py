@@ -107,6 +107,9 @@ def innermost(spans: Array, threads: Array, times: Array, open_start: bool = Fal
         index = np.searchsorted(spans["start"][order], at, "left" if open_start else "right") - 1
         missed = np.flatnonzero(ends[index] < at)
         if len(missed):
+            is_outside = np.maximum.accumulate(ends)[index[missed]] < at[missed]
+            index[missed[is_outside]], missed = -1, missed[~is_outside]
+        if len(missed):
             outer = _parents(ends)
             while len(missed):
                 index[missed] = outer[index[missed]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .columns import TASK, Array, OpKind, TaskFlag, column_at, convert, join, pick
-from .joins import groups
+from .joins import distinct_values, groups
 from .links import Origins, launching_ops, mark_at
 from .results import HOST_RANGE, LINK, ON_AI_CPU, Links
 from .store import Store
@@ -24,7 +24,7 @@ def link_rows(store: Store, rows: Array, flags: int, known: Origins | None = Non
         links[column] = column_at(ops, source, op, 0)
     links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
     if rows.dtype == TASK:
-        for core in np.unique(rows["type"]).tolist():
+        for core in distinct_values(rows["type"])[0].tolist():
             if _AI_CPU.search(store.strings[core]):
                 links["flags"][rows["type"] == core] |= ON_AI_CPU
     return links
@@ -38,7 +38,7 @@ def host_ranges(store: Store, low: int, high: int) -> Iterator[Array]:
 
 
 def names_in(store: Store, rows: Array, host: Array) -> dict[int, str]:
-    identities = np.unique(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
+    identities, _ = distinct_values(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
     return {identity: store.strings[identity] for identity in identities.tolist()}
 
 

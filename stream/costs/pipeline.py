@@ -1,7 +1,6 @@
 """A pipeline's stages and microbatches, as far as the ranks' metadata and transfers give them."""
 
 from bisect import bisect_left
-from codecs import BOM_UTF8
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
@@ -80,21 +79,3 @@ def _transfers(stage: int, is_paired: bool, stages: int, microbatches: int) -> i
     singles = 2 * microbatches * (has_previous + has_next)
     steady = max(0, microbatches - (stages - stage - 1))
     return singles - is_paired * (has_next * steady + has_previous * max(0, steady - 1))
-
-
-class _Group(msgspec.Struct):
-    group_name: str = ""
-    global_ranks: list[int] = []
-
-
-class _Metadata(msgspec.Struct):
-    parallel_group_info: dict[str, _Group] = {}
-
-
-def stated_stages(metadata: bytes) -> int | None:
-    """The size of the pipeline's group in a profiler_metadata.json."""
-    try:
-        groups = msgspec.json.decode(metadata.removeprefix(BOM_UTF8), type=_Metadata, strict=False).parallel_group_info
-    except (ValueError, RecursionError):
-        return None
-    return next((len(group.global_ranks) or None for group in groups.values() if group.group_name == "pp"), None)

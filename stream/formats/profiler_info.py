@@ -70,6 +70,7 @@ class ProfilerInfo(msgspec.Struct):
 class _Group(msgspec.Struct):
     group_name: str = ""
     group_rank: int | None = None
+    global_ranks: object = None
 
 
 class Metadata(msgspec.Struct):
@@ -77,4 +78,12 @@ class Metadata(msgspec.Struct):
 
     @property
     def stage(self) -> int | None:
-        return next((group.group_rank for group in self.parallel_group_info.values() if group.group_name == "pp"), None)
+        return self._pipeline.group_rank
+
+    @property
+    def stages(self) -> int | None:
+        return len(ranks) or None if isinstance(ranks := self._pipeline.global_ranks, list) else None
+
+    @property
+    def _pipeline(self) -> _Group:
+        return next((group for group in self.parallel_group_info.values() if group.group_name == "pp"), _Group())

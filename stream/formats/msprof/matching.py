@@ -111,7 +111,9 @@ class Matcher:
         replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
         self._retire(own, is_whole, tasks, later)
         unlinked = np.flatnonzero(~flagged(tasks, TaskFlag.LINKED | TaskFlag.COLLECTIVE))
-        tasks["flags"][unlinked[np.isin(runs["type"][unlinked], NOTIFY_WAITS)]] |= TaskFlag.UNEXPLAINED_WAIT
+        tasks["flags"][unlinked[map_distinct(NOTIFY_WAITS.__contains__, bool, runs["type"][unlinked])]] |= (
+            TaskFlag.UNEXPLAINED_WAIT
+        )
         shown = (runs["hidden"] == 0) & (runs["end"] >= self.start_ns)
         return pick(tasks, shown), replay_numbers[shown], count
 
