@@ -363,3 +363,18 @@ def test_the_state_counts_no_step_that_could_not_be_queued(written, tmp_path, mo
 def test_kills_at_random_moments_lose_and_repeat_no_row():
     done = subprocess.run([sys.executable, TESTS / "soak/parquet.py", "2", "3"], capture_output=True, text=True)
     assert "every row is there once" in done.stdout, done.stderr
+
+
+def test_files_and_queues_of_version_1_open_whole(tmp_path):
+    """The sample has a simulated job's first window in files, and its second still in the queues."""
+    state = shutil.copytree(TESTS / "history-1", tmp_path / "state")
+    for dump in state.glob("*.sql"):
+        with closing(sqlite3.connect(dump.with_suffix(".db"))) as db:
+            db.executescript(dump.read_text())
+    before = everything(state / "history")
+    with Daemon(tmp_path, config="[history]\nkernels = true\n"):
+        pass
+    after = everything(state / "history")
+    assert [row["step"] for row in after["steps"]] == [1, 2, 3, 4]
+    assert len(after["kernels"]) == 2 * len(before["kernels"]) == sum(row["kernels"] for row in after["steps"])
+    assert all(row in after[table] for table in before for row in before[table])
