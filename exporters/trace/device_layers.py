@@ -74,7 +74,7 @@ class DeviceLayers:
         def head(name: int, type: int, op: int) -> bytes:
             return _head(strings[name], {"Task Type": strings[type], op_key: strings[op] or None})
 
-        for tasks in map(self._shifted, self._timeline.tasks.in_order(spans=spans)):
+        for tasks in map(self.shifted, self._timeline.tasks.in_order(spans=spans)):
             ops, op = self._ops(hosts, tasks)
             op_names = column_at(ops, "name", op, 0)
             about = _about(tasks, map_distinct(head, object, tasks["name"], tasks["type"], op_names), _TASK_NUMBERS)
@@ -85,12 +85,12 @@ class DeviceLayers:
             yield
         scopes.finish()
         yield from annotations(
-            self._store, process, map(self._shifted, self._timeline.instants.in_order(spans=spans)), "mstx stream"
+            self._store, process, map(self.shifted, self._timeline.instants.in_order(spans=spans)), "mstx stream"
         )
 
     def collectives(self, process: Process, hosts: Hosts, spans: Spans) -> Iterator[None]:
         strings = self._store.strings
-        for batch in map(self._shifted, self._timeline.collectives.in_order(spans=spans)):
+        for batch in map(self.shifted, self._timeline.collectives.in_order(spans=spans)):
             names, group = np.unique(strings.texts(batch["group"]), return_inverse=True)
             for place, own in groups(group):
                 rows, thread = batch.take(own), self._thread_of(names[place])
@@ -106,7 +106,7 @@ class DeviceLayers:
         def head(name: int, *words: int) -> bytes:
             return _head(strings[name], {key: strings[word] for key, word in zip(_TRANSFER_WORDS, words, strict=True)})
 
-        for batch in map(self._shifted, self._timeline.transfers.in_order(spans=spans)):
+        for batch in map(self.shifted, self._timeline.transfers.in_order(spans=spans)):
             first = map_distinct(lambda group: self._thread_of(self._store.strings[group]), np.int64, batch["group"])
             for thread, own in groups(first + 1 + batch["plane"] % (THREADS_PER_GROUP - 1)):
                 rows = batch.take(own)
@@ -135,7 +135,7 @@ class DeviceLayers:
         offsets: Array = self._offsets[self._step_ends.searchsorted(times, "right")]
         return offsets
 
-    def _shifted(self, rows: Array) -> Array:
+    def shifted(self, rows: Array) -> Array:
         offset = self._offset_at(rows["start"])
         rows["start"] += offset
         rows["end"] += offset

@@ -55,7 +55,7 @@ class Layers:
 
     def collectives(self, device: int) -> Iterator[Array]:
         """In order, with the times that they have in the trace."""
-        return map(self._devices[device]._shifted, self._store.devices[device].collectives.in_order())
+        return map(self._devices[device].shifted, self._store.devices[device].collectives.in_order())
 
     def write(self, file: IO[bytes], part: Part) -> Iterator[None]:
         options, first = self._options, self._first
