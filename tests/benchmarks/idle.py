@@ -63,7 +63,7 @@ def measure(captures=10_000, seconds=60, folder=None):
                 wait_until_finished(daemon, captures)
                 figures["cpu_ms_per_capture"] = 1000 * cpu_seconds(daemon.process.pid) / captures
                 # A capture that has just ended is still watched closely.
-                time.sleep(max(0, written + RECHECK_SECONDS - time.monotonic()))
+                time.sleep(max(0, written + 1.5 * RECHECK_SECONDS - time.monotonic()))
                 figures |= idling(daemon, seconds, "after_reading")
         with Daemon(folder) as daemon:
             wait_until_finished(daemon, captures)
