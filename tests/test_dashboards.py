@@ -7,7 +7,6 @@ import threading
 import time
 import urllib.error
 import urllib.parse
-import urllib.request
 from contextlib import contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -20,7 +19,7 @@ from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from stepwatch.stream.simulator import Fault, Job, TrueStep, Write, simulate
-from support.commands import Daemon, stepwatch, until
+from support.commands import DIRECT, Daemon, stepwatch, until
 from support.files import append, write_job
 from support.prometheus import Prometheus
 
@@ -52,7 +51,6 @@ NPU_VALUES = {
     "bandwidth_tx": 900,
 }
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 each_board = pytest.mark.parametrize("name", BOARDS)
 
 
@@ -82,7 +80,7 @@ class Moment(NamedTuple):
 
     def get(self, path, **parameters):
         try:
-            with _direct.open(f"{self.url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}", timeout=60) as reply:
+            with DIRECT.open(f"{self.url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}", timeout=60) as reply:
                 return json.load(reply)["data"]
         except urllib.error.HTTPError as error:
             with error:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from ._clock import US
 from ._framework import STACK, RecordingFramework, fields, tlv
-from ._program import HIDDEN_SHAPE, Kind, Op
+from ._program import INPUT_SHAPES, Kind, Op
 
 _NO_FLOW = 2**64 - 1
 _INDEXED = Struct("<5Qi3Hb3?")
 _NAMED = {57: Struct("<3q4Q?"), 65: Struct("<3q5Q?"), 73: Struct("<3q6Q?"), 74: Struct("<3q6Qb?")}
 _MISSING_EVENT = 50
-_SHAPE = ",".join(map(str, HIDDEN_SHAPE))
 
 
 class _Event(NamedTuple):
@@ -53,7 +52,7 @@ def _fields(size: int, event: _Event, short: str, full: str, details: bool) -> b
     pairs = [(3, event.prefix + full)]
     if details and event is _KERNEL_LAUNCH:
         # The real writer starts each list with a separator, and drops its last character.
-        lists = ((4, "BFloat16;BFloat16"), (5, f"{_SHAPE};{_SHAPE}"), (6, STACK))
+        lists = ((4, "BFloat16;BFloat16"), (5, INPUT_SHAPES), (6, STACK))
         pairs += [(kind, f";{text}"[:-1]) for kind, text in lists]
     if has_custom and size == 74:
         pairs.append((9, custom))
@@ -93,7 +92,7 @@ class MindSpore(RecordingFramework):
                 frame = f"model.py(412):{name}"
                 self._range(_FRAME, frame, frame, self.pid, begin - 200, self.now + 200)
             if self._shapes_path:
-                shapes = fields((0, full), (1, f"{_SHAPE};{_SHAPE}"), (2, "BFloat16;BFloat16"))
+                shapes = fields((0, full), (1, INPUT_SHAPES), (2, "BFloat16;BFloat16"))
                 self._add((self.now, tlv(3, shapes), self._shapes_path))
 
     def fetch(self, ns: int) -> None:

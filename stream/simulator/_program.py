@@ -10,6 +10,7 @@ from ._job import Job
 NO_MODEL = 0xFFFFFFFF
 MODEL_ID = 1
 HIDDEN_SHAPE = (8, 2048, 4096)
+INPUT_SHAPES = ";".join([",".join(map(str, HIDDEN_SHAPE))] * 2)  # of an op, as both frameworks spell them
 ACTIVATION_COUNT = 8 * 2048 * 4096
 GRADIENT_COUNT = 12 * 4096 * 4096
 

@@ -10,13 +10,12 @@ from struct import Struct
 from ._clock import US
 from ._framework import STACK, RecordingFramework, fields, tlv
 from ._layouts import Layout
-from ._program import HIDDEN_SHAPE, Kind, Op
+from ._program import HIDDEN_SHAPE, INPUT_SHAPES, Kind, Op
 
 _RANGE = Struct("<3q4Q")
 _MARK = Struct("<q4Q")
 _FUNCTION, _BACKWARD_FUNCTION, _USER = 0, 1, 7
 _ENQUEUE, _DEQUEUE = 0, 2
-_SHAPE = ",".join(map(str, HIDDEN_SHAPE))
 _FLOPS = 2 * HIDDEN_SHAPE[0] * HIDDEN_SHAPE[1] * HIDDEN_SHAPE[2] ** 2
 
 
@@ -26,7 +25,7 @@ def _fields(layout: Layout, name: str, details: bool) -> bytes:
     pairs = [(first, name)]
     if details:
         stack = 6 if layout.fixed_bytes == 57 else 8
-        pairs += [(first + 1, "c10::BFloat16;c10::BFloat16"), (first + 2, f"{_SHAPE};{_SHAPE}")]
+        pairs += [(first + 1, "c10::BFloat16;c10::BFloat16"), (first + 2, INPUT_SHAPES)]
         pairs += [(stack, STACK), (stack + 1, "Transformer;Block")]
         if name == "aten::matmul":
             pairs.append((stack + 2, f"flops:{_FLOPS}"))

@@ -11,11 +11,10 @@ import signal
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -24,7 +23,7 @@ from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
 from stepwatch.daemon.process import run_daemon
 from stepwatch.stream.simulator import Job, Write, simulate
-from support.commands import Results, until
+from support.commands import DIRECT, Results, until
 from support.files import append
 
 SMALL = {"stages": 1, "replicas": 1, "microbatches": 1, "slice_bytes": 4096, "queue_records": 60}
@@ -34,12 +33,18 @@ JOBS = (
     Job(**SMALL, steps=6, kernel_ns=3_000_000, framework="none", marks="device"),
     Job(**SMALL | {"stages": 2}, steps=2),
 )
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @cache
 def writes_of(job):
     return [item for item in simulate(job) if isinstance(item, Write)]
+
+
+def write_next(folder, writes, count):
+    """Takes them off the list."""
+    for item in writes[:count]:
+        append(folder / "in/job" / item.path, item.data)
+    del writes[:count]
 
 
 class Life:
@@ -60,7 +65,7 @@ class Life:
     def scrape(self):
         """The counters of steps, summed over their series, and the states of the captures."""
         totals = Counter()
-        with suppress(OSError, ValueError), _direct.open(f"{self.url.read_text().strip()}/metrics") as response:
+        with suppress(OSError, ValueError), DIRECT.open(f"{self.url.read_text().strip()}/metrics") as response:
             for line in response.read().decode().splitlines():
                 name, _, value = line.rpartition(" ")
                 if name.startswith(
@@ -85,11 +90,7 @@ def one_run(seed):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         (folder / "in").mkdir()
-
-        def write(count):
-            for item in writes[:count]:
-                append(folder / "in/job" / item.path, item.data)
-            del writes[:count]
+        write = partial(write_next, folder, writes)
 
         def watch(life):
             totals = life.scrape()

@@ -26,7 +26,6 @@ from stepwatch.daemon.history.settings import HistorySettings
 from stepwatch.daemon.history.tables import of_records
 from stepwatch.stream.simulator import Fault
 from support.commands import until
-from support.files import append
 
 JOBS = (*kills.JOBS, replace(kills.JOBS[0], steps=14, faults=(Fault(11, 0, "stall", 10**9),)))
 LEARNT_LATE = "rank", "stage", "framework"
@@ -59,11 +58,7 @@ def one_run(seed):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         (folder / "in").mkdir()
-
-        def write(count):
-            for item in writes[:count]:
-                append(folder / "in/job" / item.path, item.data)
-            del writes[:count]
+        write = partial(kills.write_next, folder, writes)
 
         def is_writing():
             return any(folder.glob("state/history/*/*/*/.*.writing"))

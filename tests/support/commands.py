@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 STEPWATCH = str(Path(sys.executable).with_name("stepwatch"))
 PATIENCE_S = 180  # only a failing test waits this long
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach our loopback
 
 
 def stepwatch(*arguments, status=0, program=STEPWATCH, **options):

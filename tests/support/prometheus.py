@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from support.commands import DIRECT
+
 SCRAPE_INTERVAL = "1s"  # also a scrape's timeout, which a busy machine must not reach
 START_TIMEOUT_S = 60
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def installed(program):
@@ -85,7 +85,7 @@ class Prometheus:
         """An instant query's result, as (labels, value) pairs. A query that Prometheus rejects raises ValueError."""
         url = f"{self.url}/api/v1/query?{urllib.parse.urlencode({'query': promql})}"
         try:
-            with _direct.open(url, timeout=30) as response:
+            with DIRECT.open(url, timeout=30) as response:
                 data = json.load(response)["data"]
         except urllib.error.HTTPError as error:
             with error:

@@ -1,3 +1,5 @@
+"""The memory tables."""
+
 from ...output import Writer
 from .memory_record import write_memory_record
 from .npu_module_mem import write_npu_module_mem
