@@ -20,7 +20,9 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from stepwatch.stream.simulator import Fault, Job, TrueStep, Write, simulate
 from support.commands import DIRECT, Daemon, stepwatch, until
+from support.dynamic import MINDSPORE, write_form
 from support.files import append, write_job
+from support.memory import MB, mindspore_totals
 from support.prometheus import Prometheus
 
 BOARDS = {name: json.loads((FOLDER / f"{name}.json").read_text()) for name in BUILDERS}
@@ -30,6 +32,7 @@ BUILT_IN = {"__range": "600s", "__range_s": "600", "__interval_ms": "1000", "__r
 RUN = "l\"a'm\\a.(7b)|[x]+$ {é}"
 LOOKALIKE = RUN.replace(".", "_")
 HOST_ONLY = "host-only"
+ASKED = "asked"
 SLOW_RANK = 1
 JOB = Job(
     level=1,
@@ -174,26 +177,34 @@ def moment(tmp_path_factory):
     writes = list(simulate(JOB))
     cut = next(place for place, each in enumerate(writes) if isinstance(each, TrueStep) and each.step == 12)
     small = replace(JOB, stages=1, replicas=1, steps=8, faults=())
+    write_form(folder / "cfg", MINDSPORE)
     with (
-        Daemon(folder) as daemon,
+        Daemon(folder, config=f'trigger = {{path = "cfg", run = "{ASKED}", every_minutes = 600}}') as daemon,
         npu_exporter() as port,
         Prometheus(daemon.address, folder / "prometheus", rules, jobs={"npu": f"127.0.0.1:{port}"}) as prometheus,
     ):
         # Counters must rise between two scrapes to have a rate.
         write(daemon.root / RUN, writes[:cut])
         until(lambda: len(prometheus.query("stepwatch_steps_total")) == JOB.ranks)
+        for rank, capture in enumerate(sorted((daemon.root / RUN).iterdir())):
+            totals = mindspore_totals([(JOB.start_ns, (rank + 1) * MB, 64 * MB, MB)])
+            append(capture / f"FRAMEWORK/cpu_ms_memory_record_{rank}.txt", totals)
         write(daemon.root / RUN, writes[cut:])
+        write_job(daemon.root / ASKED / "rank0_start100_stop107", replace(small, start_ns=time.time_ns()))
         write_job(daemon.root / LOOKALIKE, small)
         write_job(daemon.root / "back`tick", small)
         write(daemon.root / HOST_ONLY, simulate(small), devices=False)
         complete = (
-            f"sum(stepwatch_steps_total) == {JOB.ranks * JOB.steps + 3 * 8}",
+            f"sum(stepwatch_steps_total) == {JOB.ranks * JOB.steps + 4 * 8}",
             f'count(stepwatch:straggler_score{{rank!=""}}) == {JOB.ranks}',
-            f'count(stepwatch:rank{{rank!=""}}) >= {JOB.ranks + 2}',
+            f'count(stepwatch:rank{{rank!=""}}) >= {JOB.ranks + 3}',
             f'stepwatch:rank{{run="{HOST_ONLY}"}}',
             "stepwatch:phase_share:ratio30m",
             'ALERTS{alertstate="firing"}',
             "npu_chip_info_power",
+            f'count(stepwatch_memory_bytes{{kind="allocated"}}) == {JOB.ranks}',
+            "stepwatch_trigger_estimated_step",
+            "increase(stepwatch_trigger_profiled_steps_total[1m]) > 0",
         )
 
         def settled():
@@ -274,7 +285,7 @@ def test_every_table_column_has_its_label(moment, name):
 
 
 def test_a_name_stays_text(moment):
-    assert set(Viewer(moment, "run").options("run")) == {RUN, LOOKALIKE, HOST_ONLY}
+    assert set(Viewer(moment, "run").options("run")) == {RUN, LOOKALIKE, HOST_ONLY, ASKED}
     ranks = Viewer(moment, "fleet", run=RUN).panel("Runs")
     assert ranks == [({"run": RUN}, JOB.ranks)]
 
@@ -291,11 +302,18 @@ def test_only_the_chosen_devices_counters_are_shown(moment):
         assert shown == {f"node0/{chip} (rank {chip})": NPU_VALUES["power"] + chip for chip in chips}
 
 
+def test_memory_is_that_of_the_fullest_chosen_rank(moment):
+    for chosen, megabytes in ({}, JOB.ranks), ({"device": ["0", "1"]}, 2):
+        shown = {labels["kind"]: value for labels, value in Viewer(moment, "run", run=RUN, **chosen).panel("Memory")}
+        assert (shown["allocated"], shown["reserved"]) == (megabytes * MB, 64 * MB)
+
+
 def test_a_capture_of_only_the_host_has_step_times_and_no_zeros_for_the_rest(moment):
     viewer = Viewer(moment, "run", run=HOST_ONLY, phase="step")
     assert viewer.panel("Step time")
     (series,) = viewer.by_series("$phase time by rank")
     assert re.fullmatch(r"node0( \(rank 0\))?", series)
     assert [labels["phase"] for labels, _ in viewer.panel("Recent spikes")] == ["step"]
-    for title in "Exposed communication", "Phases of a step", "Shares of device time", "Launch delay", "Power":
+    of_the_device = "Exposed communication", "Phases of a step", "Shares of device time", "Launch delay", "Power"
+    for title in *of_the_device, "Collective bandwidth", "Memory":
         assert not viewer.panel(title), title

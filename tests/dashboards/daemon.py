@@ -7,6 +7,7 @@ from .promql import OVER_RANGE, Scope
 JOB = 'job="stepwatch"'
 LAG_LEVELS = ((30, "orange"),)
 ANY_IS_BAD = ((1, "red"),)
+MISS_LEVELS = ((2, "orange"),)  # where the log begins to warn
 HOSTS = 10
 
 of = Scope("instance")
@@ -45,6 +46,45 @@ def daemons():
         sort="Down",
         width=24,
     )
+
+
+def triggers():
+    def each(vector):
+        return f"max by (instance, path) ({vector})"
+
+    def gauge(name):
+        return of(f"stepwatch_trigger_{name}")
+
+    def increase(name):
+        return f"increase({of(f'stepwatch_trigger_{name}_total')}[$window])"
+
+    return [
+        listing(
+            "Jobs",
+            "Each [[trigger]] that is on. The daemon's log says why a file is unusable, or a request was missed.",
+            {"instance": "Daemon", "path": "File"},
+            [
+                Column("Unusable", each(f"1 - {gauge('file_usable')}"), "bool_yes_no", ANY_IS_BAD),
+                Column("Pending", each(gauge("pending")), "bool_yes_no"),
+                Column("Misses in a row", each(gauge("misses")), levels=MISS_LEVELS),
+                Column("Estimated step", each(gauge("estimated_step"))),
+                Column("Since the last window", each(f"time() - {gauge('last_window_timestamp_seconds')}"), "s"),
+                Column("Steps profiled", each(increase("profiled_steps")), decimals=0),
+            ],
+            sort="Misses in a row",
+            width=16,
+        ),
+        graph(
+            "Requests",
+            "Over the window: those that the daemons made, by reason, and what came of them.",
+            "none",
+            {
+                "asked: {{reason}}": f"sum by (reason) ({increase('requests')})",
+                "{{outcome}}": f"sum by (outcome) ({increase('outcomes')})",
+            },
+            width=8,
+        ).min(0),
+    ]
 
 
 def build():
@@ -90,6 +130,7 @@ def build():
             highest("Memory", "The resident set.", "bytes", "process_resident_memory_bytes"),
             highest("Scrape time", "How long /metrics takes.", "s", "scrape_duration_seconds"),
         ],
+        "Capture on demand": triggers(),
     }
     return panels.board(
         "daemon", __doc__, [panels.label_variable("instance", "up", JOB), panels.window_variable()], rows

@@ -189,13 +189,25 @@ def causes():
             "bytes",
             f"{of.per_step('stepwatch_collective_bytes_total', 'type')} > 0",
         ),
+        by_type(
+            "Collective bandwidth",
+            "Bytes over time, in the last step that had the type. Waiting for peers lowers it.",
+            "Bps",
+            f"avg by (type) ({of('stepwatch_collective_bandwidth_bytes_per_second')})",
+        ),
+        graph(
+            "Memory",
+            "The profiler's latest record of each kind, on the rank that has most. It needs profile_memory=True.",
+            "bytes",
+            {"{{kind}}": f"max by (kind) ({of('stepwatch_memory_bytes')})"},
+            width=8,
+        ).min(0),
         graph("Host time per step", "The mean over the window and the ranks.", "s", host, width=8),
         graph(
             "Launch delay",
             "From a kernel's launch to its start. Near zero, the device waits for the host.",
             "s",
             {"mean": of.ratio("stepwatch_launch_delay_seconds_total", linked)},
-            width=8,
         ).axis_soft_min(0),
         graph(
             "Completeness",
@@ -205,7 +217,6 @@ def causes():
                 "kernels with a known launch": of.ratio(linked, "stepwatch_kernels_total"),
                 "steps without damage": f"1 - {of.per_step('stepwatch_incomplete_steps_total')}",
             },
-            width=8,
         ).min(0),
     ]
 
