@@ -25,6 +25,7 @@ from .own_output import MANIFEST, OLD, SCRATCH_PREFIX
 from .parallel import wait_for_rivals
 from .reading import Reading
 from .text import text_of
+from .uncached import create_uncached
 
 GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
 ROOM_SECONDS = 0.05
@@ -106,7 +107,7 @@ def _write(reading: Reading, folder: Path) -> Iterator[None]:
     def create(name: str) -> IO[bytes]:
         if reading.config.gzip and name.startswith("trace_view"):
             return cast(IO[bytes], gzip.GzipFile(results / f"{name}.gz", "wb", GZIP_LEVEL, mtime=0))
-        return (results / name).open("wb")
+        return create_uncached(results / name)
 
     yield from write_all(Output(engine, options_of(reading.config), create, reading.rank))
 
