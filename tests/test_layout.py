@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+import tomllib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -30,6 +31,14 @@ def test_imports_run_one_way():
     assert tops("stream") - sys.stdlib_module_names == {"stream", "numpy", "msgspec"}
     assert not tops("stream") & NOT_IN_THE_ENGINE
     assert "daemon" not in tops("exporters")
+
+
+def test_the_dependencies_are_what_the_source_imports():
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    stated = project["dependencies"] + project["optional-dependencies"]["history"]
+    ours, on_request = {"daemon", "exporters", "stream"}, {"pandas", "polars"}
+    imported = set().union(*map(tops, ours)) - sys.stdlib_module_names - ours - on_request
+    assert imported == {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in stated}
 
 
 @pytest.mark.parametrize(
