@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ..exporters.manifest import extent
-from ..exporters.series import Arrival, Series
+from ..exporters.series import Series
 from ..stream.columns import NO_TIME, SECOND
 from ..stream.engine import Progress
 from ..stream.problems import Damage
 from ..stream.results import Finished, Tally
+from .judging import arrival_of
 from .ledger import Ledger
 from .reading import Reading
 from .registry import Registry, Writer
@@ -84,7 +85,7 @@ class Counting:
 
     def _count_step(self, reading: Reading, series: Series, finished: Finished) -> None:
         is_old = self.is_old or bool(finished.links and finished.links.start < self._old_until)
-        arrival = Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old)
+        arrival = arrival_of(reading, finished, is_old)
         if self.ledger.count_step(series, finished, arrival) and (history := self._registry.history):
             history.add_step(reading, series, finished, is_old)
 

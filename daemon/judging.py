@@ -10,6 +10,15 @@ from ..stream.results import Finished
 from .reading import Reading
 
 
+def level_of(reading: Reading, device: int | None) -> int:
+    """The profiler's. Kernels have types from Level1 on."""
+    return int(device is not None and reading.engine.store.devices[device].detailed)
+
+
+def arrival_of(reading: Reading, finished: Finished, is_old: bool) -> Arrival:
+    return Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old, level_of(reading, finished.step.device))
+
+
 class Judge:
     """Give it the captures in window order, and only the steps that count."""
 
@@ -31,7 +40,7 @@ class Judge:
 
     def judge(self, reading: Reading, finished: Finished) -> Spike | None:
         series = self.series_of(reading, finished.step.device)
-        series.count(finished, Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old=False))
+        series.count(finished, arrival_of(reading, finished, is_old=False))
         spike = series.spike_in(finished.step)
         series.monitor.spikes.clear()  # each holds its steps' links
         return spike

@@ -38,6 +38,7 @@ class Arrival(NamedTuple):
     now: float
     written_at: float  # stands in for the end of a step that has no date
     is_old: bool  # it was on disk before the daemon started, and must fire nothing
+    level: int = 0  # the profiler's
 
 
 def _size(step: Step) -> int:
@@ -117,7 +118,7 @@ class Series:
         if size and self.steps == steps + 2 and abs(_size(step) - size) > OTHER_JOB_SHARE * size:
             self.monitor.forget_normal()
         self.recent.add(figures_of(step), arrival.now)
-        verdict, spike = self.monitor.add(finished, end)
+        verdict, spike = self.monitor.add(finished, end, arrival.level)
         if spike:
             spike.id = next(_spike_ids)
         self.has_live_steps |= not arrival.is_old

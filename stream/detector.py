@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -45,6 +46,8 @@ class SavedDetector(msgspec.Struct):
     judges_firsts: bool
     follows_a_first: bool
     periods: SavedPeriods
+    level: int | None = None  # of `later` and `firsts`
+    other_levels: dict[int, tuple[SavedTrack, SavedTrack]] = {}
 
 
 class _Track:
@@ -57,6 +60,10 @@ class _Track:
 
     def saved(self) -> SavedTrack:
         return SavedTrack(list(self.baseline), list(self._recent), self.regression)
+
+    @property
+    def slowdown(self) -> float:
+        return self.baseline.medians()[STEP] / max(1, self.regression.normal_ns) if self.regression else 1
 
     def add(self, figures: Figures, is_normal: bool) -> None:
         # The recent steps are held back, so that a change cannot drag the baseline along.
@@ -92,13 +99,18 @@ class _Track:
 
 class Detector:
     """A window's first step is slow, and waits for other ranks to start. It is judged only if windows have no other,
-    and then against the first steps before it."""
+    and then against the first steps before it.
+
+    A higher profiler level slows the steps, so each level has baselines of its own.
+    """
 
     def __init__(self) -> None:
         self._later, self._firsts = _Track(), _Track()
-        self._track = self._later
+        self._judges_firsts = False
         self._periods = Periods()
         self._follows_a_first = False
+        self._level: int | None = None
+        self._other_levels: dict[int, tuple[_Track, _Track]] = {}
 
     @property
     def normal(self) -> Figures:
@@ -107,22 +119,41 @@ class Detector:
     @property
     def slowdown(self) -> float | None:
         """Step time as a multiple of what it was before the regression: 1 if there is none."""
-        step_ns, regression = self.normal.get(STEP), self._track.regression
-        return None if step_ns is None else step_ns / max(1, regression.normal_ns) if regression else 1
+        tracks = self._track, *(pair[self._judges_firsts] for pair in self._other_levels.values())
+        return max((track.slowdown for track in tracks if STEP in track.baseline.medians()), default=None)
+
+    @property
+    def _track(self) -> _Track:
+        return self._firsts if self._judges_firsts else self._later
 
     def saved(self) -> SavedDetector:
         tracks = self._later.saved(), self._firsts.saved()
-        return SavedDetector(*tracks, self._track is self._firsts, self._follows_a_first, self._periods.saved())
+        others = {level: (later.saved(), firsts.saved()) for level, (later, firsts) in self._other_levels.items()}
+        periods = self._periods.saved()
+        return SavedDetector(*tracks, self._judges_firsts, self._follows_a_first, periods, self._level, others)
 
     def restore(self, saved: SavedDetector) -> None:
         self._later, self._firsts, self._periods = _Track(saved.later), _Track(saved.firsts), Periods(saved.periods)
-        self._track, self._follows_a_first = self._firsts if saved.judges_firsts else self._later, saved.follows_a_first
+        self._judges_firsts, self._follows_a_first = saved.judges_firsts, saved.follows_a_first
+        self._level = saved.level
+        self._other_levels = {level: (_Track(a), _Track(b)) for level, (a, b) in saved.other_levels.items()}
 
     def restart(self) -> None:
         """A new process compiles and warms up in its first window."""
         self._follows_a_first = False
 
-    def judge(self, number: int, figures: Figures, is_first: bool, time: float) -> Verdict:
+    def _take_level(self, level: int, time: float) -> None:
+        if self._level is not None and level != self._level:
+            self._other_levels[self._level] = self._later, self._firsts
+            self._later, self._firsts = self._other_levels.pop(level, (_Track(), _Track()))
+        self._level = level
+        # The job may never be profiled at those again, and then no step would end their regression.
+        for track in chain(*self._other_levels.values()):
+            if track.regression and time - track.regression.since >= REGRESSION_SECONDS:
+                track.regression = None
+
+    def judge(self, number: int, figures: Figures, is_first: bool, time: float, level: int = 0) -> Verdict:
+        self._take_level(level, time)
         is_judged, self._follows_a_first = self._follows_a_first or not is_first, is_first
         track = self._firsts if is_first else self._later
         if not figures:
@@ -132,7 +163,7 @@ class Detector:
             track.add(figures, is_normal=True)
             self._periods.note(number, is_normal=False)
             return Verdict({})
-        self._track = track
+        self._judges_firsts = is_first
         excess = {name: figures[name] - median for name, median in normal.items() if name in figures}
         margin = track.baseline.spike_margin
         spiked = tuple(name for name in SIGNALS if name in excess and excess[name] > margin(name, normal[STEP]))

@@ -1,6 +1,6 @@
 """Watches one series: keeps its latest steps, and its spikes with their explanations."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from .baseline import STEP, Figures, figures_of
@@ -35,23 +35,23 @@ class Monitor:
         self.window = Window(window_steps)
         self.detector = Detector()
         self.spikes: deque[Spike] = deque(maxlen=KEPT_SPIKES)
-        self._usual: deque[Breakdown] = deque(maxlen=USUAL_STEPS)
+        self._usual = defaultdict[int, deque[Breakdown]](lambda: deque(maxlen=USUAL_STEPS))  # by profiler level
         self._normal_steps = 0
         self._previous: Finished | None = None
         self._awaits_next: Spike | None = None
 
-    def add(self, finished: Finished, time: float) -> tuple[Verdict, Spike | None]:
+    def add(self, finished: Finished, time: float, level: int = 0) -> tuple[Verdict, Spike | None]:
         step, links, is_first = finished
         self.window.add(finished)
         previous, self._previous = None if is_first else self._previous, finished
         if self._awaits_next and self._awaits_next.around and not is_first:
             self._awaits_next.around.append(finished)
-        figures, spike = figures_of(step), None
+        figures, spike, usual = figures_of(step), None, self._usual[level]
         idle_before = step.start_ns - links.start if links and step.start_ns is not None else 0
         figures |= {name: figures[name] + idle_before for name in (STEP, "free") if name in figures}
-        verdict = self.detector.judge(step.step or 0, figures, is_first, time)
+        verdict = self.detector.judge(step.step or 0, figures, is_first, time, level)
         if verdict.spiked or verdict.regressed:
-            explanation = explain(figures, verdict.normal, links, self._usual)
+            explanation = explain(figures, verdict.normal, links, usual)
             around = [each for each in (previous, finished) if each and links and each.links]
             spike = Spike(
                 step,
@@ -66,12 +66,12 @@ class Monitor:
             )
             self.spikes.append(spike)
             self._trim_traces()
-        elif links and (verdict.normal or not (is_first and self._usual)):
+        elif links and (verdict.normal or not (is_first and usual)):
             self._normal_steps += 1
-            if len(self._usual) < USUAL_STEPS or not self._normal_steps % USUAL_EVERY:
-                self._usual.append(Breakdown.of(links))
+            if len(usual) < USUAL_STEPS or not self._normal_steps % USUAL_EVERY:
+                usual.append(Breakdown.of(links))
         if verdict.rebased:
-            self._usual.clear()
+            usual.clear()
         self._awaits_next = spike
         return verdict, spike
 
