@@ -280,3 +280,13 @@ def test_two_jobs_at_once_are_refused(tmp_path):
     copy(write_ranks(tmp_path / "in/a", Training(TWO, 3)), tmp_path / "in/b")
     said = stepwatch("merge", tmp_path / "in", "--output", tmp_path / "merged.json", status=2).stderr
     assert "recorded twice at the same time" in said
+
+
+@pytest.mark.parametrize(("seed", "slow"), [(101, [3]), (108, []), (110, [])])
+def test_neither_jitter_nor_a_slow_ranks_pipeline_is_to_blame(tmp_path, seed, slow):
+    """Each allReduce runs under compute, so a rank that got its input late comes late to all of a step's."""
+    faults = tuple(Fault(step, rank, "slow", 3200 * US) for step in range(1, 7) for rank in slow)
+    job = Job(stages=4, microbatches=4, steps=6, jitter=0.02, run_ahead=1, framework="torch", seed=seed, faults=faults)
+    write_job(tmp_path / "run", replace(job, clock_skew_ns=5 * MS, clock_drift_ppm=30))
+    merged = Merged(tmp_path / "merged.json", tmp_path / "run", "--layers", "collectives")
+    assert merged.summary["slow"] == [f"rank {rank}" for rank in slow]

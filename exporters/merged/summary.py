@@ -11,7 +11,7 @@ from ...stream.columns import Array
 from ...stream.joins import groups
 
 # A rank is called slow if its own delay is this share of the merged time, and stands out from the others'.
-SLOW_SHARE, SLOW_MEDIANS, SLOW_OF_WORST = 0.01, 3, 0.5
+SLOW_SHARE, SLOW_MEDIANS, SLOW_OF_WORST = 0.02, 3, 0.5
 
 
 class RankSummary(msgspec.Struct, kw_only=True):

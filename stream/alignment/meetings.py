@@ -47,9 +47,22 @@ def meet(
     peers, elsewhere = np.maximum(1, size - 1), _time_in_other_groups(rows)
     late = np.bincount(meeting, met["wait"])[meeting] / peers
     excess = elsewhere - (np.bincount(meeting, elsewhere)[meeting] - elsewhere) / peers
+    # A collective that runs under compute lets no one catch up, so one loss can make a rank late for the step's rest.
+    excess = np.maximum(excess, _so_far_in_step(rows, excess))
     counts = (last == np.arange(len(rows))) & (rows["role"] == Role.ALL) & (met["is_certain"] > 0)
     met["own_delay"] = np.where(counts, np.clip(late - excess, 0, late), 0)
     return met
+
+
+def _so_far_in_step(rows: Array, values: Array) -> Array:
+    """For each row, the sum over its device's rows of the same group and step, up to itself."""
+    order = np.lexsort([rows[key] for key in ("start", "group", "member")])
+    begins = rows["step"][order] < 0
+    for key in ("step", "group", "member"):
+        begins |= np.diff(rows[key][order].astype(np.int64), prepend=-1) != 0
+    sums, found = np.cumsum(values[order]), np.empty_like(values)
+    found[order] = sums - (sums - values[order])[begins][np.cumsum(begins) - 1]
+    return found
 
 
 def _meetings(
