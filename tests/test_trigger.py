@@ -105,6 +105,7 @@ def test_now_needs_no_daemon_where_the_form_has_it(tmp_path):
         (b'{"active": 3, "stop_step": 4}', "form is unknown"),
         (b'{"start_step": "3", "stop_step": 4}', "start_step is not a whole number"),
         (b'{"active": 1, "experimental_config": [1]}', "experimental_config is not an object"),
+        (rb'{"stop_step": 1, "analyse": "\ud800"}', "an escape that is no character"),
         (b"[" * 50_000, "nested too deeply"),
         (b'{"stop_step": 1, "a": ' + b"[" * 600 + b"]" * 600 + b"}", "nested too deeply|grow past"),
         (b" " * 70_000, "larger than 64 KiB"),
@@ -284,6 +285,18 @@ def test_a_wait_that_runs_out_takes_its_request_back(tmp_path):
     done = capture(tmp_path, "--start-step", 70, "--level", 2, "--timeout", 0.1, "--captures", tmp_path, status=1)
     assert "no window came in 0.1 s" in done.stderr
     assert read_form(tmp_path / "cfg") == MINDSPORE | {"stop_step": 74}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_wait_that_is_ended_by_a_signal_takes_its_request_back(tmp_path, number):
+    write_form(folder := tmp_path / "cfg", MINDSPORE)
+    command = [STEPWATCH, "capture", folder, "--start-step", "70", "--level", "2", "--wait", "--captures", tmp_path]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    ) as process:
+        assert b"steps 70 to 74 at level 2" in process.stdout.readline()
+        process.send_signal(number)
+    assert (process.returncode, read_form(folder)) == (1, MINDSPORE | {"stop_step": 74})
 
 
 def test_two_jobs_get_their_own_windows_and_history_needs_a_restart(tmp_path):

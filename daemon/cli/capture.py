@@ -5,6 +5,7 @@ import click
 from ..config import level_number
 from ..trigger.settings import MAX_STEPS
 from ._options import EXISTING_FOLDER, config_from, daemon_options, explained, finite
+from ._signals import end_as_at_ctrl_c
 
 
 @click.command()
@@ -46,6 +47,7 @@ def capture(
 
     from ..trigger.command import Capturing, chosen_job
 
+    end_as_at_ctrl_c()
     with explained():
         config = config_from(file, state=state)
         job = chosen_job(config, folder, run)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ..history.settings import HistorySettings
 from ._options import EXISTING, FOLDER, config_from, config_option, counter_mhz_option, explained
+from ._signals import end_as_at_ctrl_c
 
 
 @click.command()
@@ -24,6 +25,7 @@ def history(
     """
     from ..history.command import write_history
 
+    end_as_at_ctrl_c()
     with explained():
         config = config_from(file, counter_mhz=counter_mhz)
         if not (output or config.history):

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ._options import EXISTING, config_from, config_option, counter_mhz_option, explained, finite
+from ._signals import end_as_at_ctrl_c
 
 
 @click.command()
@@ -64,5 +65,6 @@ def merge(
     from ..merging.command import Request, merge_paths
 
     request = Request(paths, output, layers, round(max_skew * 10**9), jobs, as_json)
+    end_as_at_ctrl_c()
     with explained():
         sys.exit(0 if merge_paths(request, config_from(file, **options)) else 1)

@@ -87,8 +87,8 @@ class Capturing:
             _say(INFO, f"waiting, as {obstacle}")
         while self._obstacle():
             file = look_again("the job was not free")
-        self._first_request(file)
         try:
+            self._first_request(file)
             while job.memory.open or not job.outcomes[COMMAND, SERVED]:
                 file = look_again("no window ended" if job.memory.open else "no window came")
                 if job.outcomes[COMMAND, REPLACED]:
@@ -97,7 +97,8 @@ class Capturing:
                     self._request(file)
         finally:
             try:
-                job.tidy(job.follow(time.time()))
+                if job.asked:
+                    job.tidy(job.follow(time.time()))
             except OSError as error:
                 _say(WARNING, f"the file was not put back as it was: {describe(error)}")
         assert job.memory.last

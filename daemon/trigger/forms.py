@@ -32,6 +32,10 @@ class Form:
                 raise ValueError(f"{key} is not a whole number of up to 15 digits")
         if not isinstance(content.get(_TORCH_OPTIONS) or {}, dict):
             raise ValueError(f"{_TORCH_OPTIONS} is not an object")
+        try:
+            msgspec.json.encode(content)  # a loan is saved with the key's own value
+        except UnicodeEncodeError:
+            raise ValueError("a text in it has an escape that is no character") from None
         self.content: dict[str, Any] = deepcopy(content)
 
     @property
