@@ -12,9 +12,10 @@ import msgspec
 from ..stream.costs.comparison import Comparison, compare
 from ..stream.costs.work import measure_work
 from .analysis import Analysis
-from .analyze_command import _Verdict, _verdict, say, sources_under
+from .analyze_command import _Verdict, _verdict, say
 from .config import Config, ConfigError, step_ranges
 from .discovery import Source
+from .final_captures import check_final, sources_or_finals
 from .parallel import map_in_order
 from .rank_totals import CaptureTotals, Ranks, merge_ranks
 from .text import describe, text_of
@@ -56,7 +57,7 @@ def diff_selections(
     jobs: int | None,
 ) -> bool:
     """Returns whether all went well."""
-    found = [sources_under([side.path]) for side in sides]
+    found = [sources_or_finals([side.path]) for side in sides]
     if not all(sources for sources, _ in found):
         return False
     work = [(place, source) for place, (sources, _) in enumerate(found) for source in sources]
@@ -83,11 +84,12 @@ def diff_selections(
 
 
 def _read(sides: tuple[Selection, Selection], config: Config, work: tuple[int, Source]) -> tuple[Ranks, _Verdict]:
-    side, analysis = sides[work[0]], Analysis(work[1], config, keep_links=True)
+    side, analysis = sides[work[0]], Analysis(work[1], config.changed(steps=()), keep_links=True)
     totals = CaptureTotals(analysis.reading, measure_work)
     for finished in analysis.finished():
         # A first step that was asked for by its number counts like any other.
         totals.add(finished._replace(is_first=finished.is_first and not side.steps), side.admits(finished.step.step))
+    check_final(analysis)
     return totals.ranks(), _verdict(analysis)
 
 

@@ -22,6 +22,7 @@ _TITLES = {
 _LEFT_OUT = {
     "first": "first in a window",
     "incomplete": "incomplete",
+    "level": "at a higher profiler level",
     "cut_short": "cut short",
     "unmarked": "without marks",
 }

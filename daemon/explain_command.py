@@ -21,9 +21,12 @@ from ..stream.explanation import spell
 from .access import Client
 from .advice_report import advice_text
 from .analysis import Analysis
-from .analyze_command import report_capture, say, sources_under
+from .analyze_command import report_capture, say
 from .config import Config
+from .discovery import require_outside_captures
+from .final_captures import check_final, sources_or_finals
 from .judging import Judge
+from .merging.targets import replacing
 from .naming import window_order
 from .rank_totals import CaptureTotals, Ranks, merge_ranks
 from .text import describe, printable
@@ -63,9 +66,9 @@ class FromCaptures:
     """Judges the captures' steps as the daemon would have."""
 
     def __init__(self, paths: Sequence[Path], config: Config, choice: Choice, with_advice: bool) -> None:
-        sources, self.all_well = sources_under(paths)
+        sources, self.all_well = sources_or_finals(paths)
         self._unread = iter(sorted(sources, key=window_order))
-        self._config, self._choice, self._with_advice = config, choice, with_advice
+        self._config, self._choice, self._with_advice = config.changed(steps=()), choice, with_advice
         self._ranks: Ranks = {}
         self._judge = Judge()
 
@@ -84,9 +87,11 @@ class FromCaptures:
             try:
                 yield from self._spikes(analysis)
                 self.all_well &= report_capture(analysis)
+            except BrokenPipeError:
+                raise
             except OSError as error:
                 self.all_well = False
-                say(f"error: {describe(error)}")
+                say(f"error: {analysis.reading.source.folder}: {describe(error)}")
 
     def _spikes(self, analysis: Analysis) -> Iterator[Found]:
         reading, waiting = analysis.reading, dict[int | None, Found]()
@@ -103,20 +108,23 @@ class FromCaptures:
             if spike:
                 view = spike_view(self._judge.series_of(reading, step.device), spike)
                 waiting[step.device] = Found(view, partial(excerpt, spike.around))
+        check_final(analysis)
         merge_ranks(self._ranks, totals.ranks())
         yield from waiting.values()
 
 
 def show_spikes(spikes: Iterable[Found], choice: Choice, as_json: bool, traces: Path | None) -> int:
     """Returns how many there were."""
+    if traces:
+        require_outside_captures("--traces", traces.resolve())
     count = 0
     for view, trace in filter(lambda found: choice.admits(found.view), spikes):
         count += 1
         if traces and view["has_trace"]:
             traces.mkdir(0o700, parents=True, exist_ok=True)
             path = traces / f"spike-{view['id']}-step-{view['step']}.json"
-            path.touch(0o600)
-            path.write_bytes(trace())
+            with replacing(path) as file:
+                file.write(trace())
             view["trace"] = printable(path)
         click.echo(msgspec.json.encode(view) if as_json else _text(view))
     return count

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from ..stream.costs.pieces import pieces_of
 from ..stream.costs.totals import Measure, Rank
 from ..stream.results import Finished
+from .judging import level_of
 from .reading import Reading
 
 
@@ -49,7 +50,7 @@ class CaptureTotals:
             unit = f"device {device}" if device is not None else f"pid {reading.pid}" if reading.pid else "host"
             rank.name = " ".join(filter(None, (reading.worker, unit)))
             rank.stage, rank.stages = reading.stage, stages
-            rank.states_types = device is not None and engine.store.devices[device].detailed
+            rank.take_level(level_of(reading, device))
             yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
 
 

@@ -222,3 +222,18 @@ def test_a_name_stays_text(tmp_path):
     write_changed_job(tmp_path / "b\n", ONE_RANK, lambda op: rename if op.name == "MatMulV2" else {})
     printed = run(tmp_path / "a", tmp_path / "b\n").stdout
     assert "[red]\\x1b[" in printed and "b\\n" in printed and "\x1b" not in printed
+
+
+def test_deeper_windows_are_left_out(tmp_path):
+    a, b = pair(tmp_path, ONE_RANK, ONE_RANK)
+    write_job(b, replace(ONE_RANK, level=1, kernel_ns=300_000, start_ns=ONE_RANK.start_ns + 60 * 10**9))
+    found = diff(a, b, "--fail-over", "1%")
+    assert (found["step"]["change_ns"], found["b"]["left_out"]) == (0, {"first": 1, "level": 6})
+    assert "6 at a higher profiler level" in run(a, b).stdout
+
+
+def test_the_time_between_the_devices_marks_is_free_time(tmp_path):
+    job = replace(ONE_RANK, faults=(Fault(3, 0, "stall", 40 * MS),))
+    found = diff(*pair(tmp_path, job, replace(job, marks="device")))
+    assert all(abs(row["change_ns"]) < 0.05 * MS for row in found["phases"])
+    assert "B has the device's own step marks. The 8." in found["notes"][0]

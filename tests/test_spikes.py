@@ -8,6 +8,8 @@ from random import Random
 
 import numpy as np
 import pytest
+from msgspec.json import decode as json_decode
+from msgspec.json import encode as json_encode
 
 from stepwatch.exporters.activity import Activity
 from stepwatch.exporters.labels import Labels
@@ -16,11 +18,11 @@ from stepwatch.exporters.series import Arrival, Series
 from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
 from stepwatch.stream.breakdown import Cause, gaps
 from stepwatch.stream.columns import OpKind, TaskFlag
-from stepwatch.stream.detector import Detector
+from stepwatch.stream.detector import Detector, SavedDetector
 from stepwatch.stream.op_types import collective_type, kernel_type
 from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
 from stepwatch.stream.simulator import Fault, Job
-from support.commands import stepwatch
+from support.commands import Daemon, stepwatch
 from support.files import append, write_job
 from support.spikes import score, spikes_of
 
@@ -240,3 +242,48 @@ def test_a_restart_keeps_the_baseline_unless_it_is_another_job(kernels, slowdown
     series = counted(Series(Labels("r", "w", ""), 8, 300), [(number, 100, 100) for number in range(30)])
     series.restart()
     assert counted(series, [(number, 200, kernels) for number in range(30)], 50).monitor.detector.slowdown == slowdown
+
+
+def with_deeper_windows(folder, windows):
+    """Each is a level, and its kernels' length."""
+    for place, (level, kernel_ns, *faults) in enumerate(windows):
+        start_ns = ONE_RANK.start_ns + place * 60 * 10**9
+        job = replace(ONE_RANK, steps=12, level=level, kernel_ns=kernel_ns, start_ns=start_ns, faults=tuple(faults))
+        write_job(folder, job)
+
+
+def test_a_deeper_window_is_compared_only_with_its_like(tmp_path):
+    windows = [(0, 200_000), (1, 300_000), (0, 200_000, Fault(4, 0, "slow", 2 * MS))]
+    windows += [(1, 300_000, Fault(7, 0, "stall", 9 * MS))]
+    with Daemon(tmp_path) as daemon:
+        for count in range(1, len(windows) + 1):
+            with_deeper_windows(staged := tmp_path / f"staged{count}", windows[:count])
+            (newest := max(staged.iterdir())).rename(daemon.root / newest.name)
+            daemon.wait_for("steps_total", 12 * count)
+        assert (daemon.total("spikes_total", phase="step"), daemon.total("regressions_total")) == (2, 0)
+    found = map(json.loads, stepwatch("explain", daemon.root, "--json").stdout.splitlines())
+    assert [each["step"] for each in found] == [4, 7]
+
+
+def test_a_regression_outlasts_deeper_windows_and_a_restart_but_not_its_level():
+    def run(detector, level, ms, time):
+        verdicts = [detector.judge(number, {"step": ms * MS}, False, time, level) for number in range(30)]
+        (restored := Detector()).restore(json_decode(json_encode(detector.saved()), type=SavedDetector))
+        return restored, spiked(verdicts)
+
+    detector, _ = run(run(Detector(), 1, 100, 0)[0], 1, 120, 10)
+    detector, spikes = run(detector, 2, 200, 20)
+    assert (spikes, detector.slowdown) == ([], 1.2)
+    detector, spikes = run(detector, 1, 120, 30)
+    assert (spikes, detector.slowdown) == ([], 1.2)
+    assert run(detector, 2, 200, 4000)[0].slowdown == 1
+
+
+def test_explain_writes_its_traces_into_no_capture_and_through_no_link(tmp_path):
+    write_job(run := tmp_path / "run", replace(ONE_RANK, faults=(Fault(12, 0, "stall", 40 * MS),)))
+    (capture,) = run.iterdir()
+    assert "inside the capture" in stepwatch("explain", run, "--traces", capture / "traces", status=2).stderr
+    (other := tmp_path / "notes.txt").write_text("mine")
+    (trace := tmp_path / "spike-1-step-12.json").symlink_to(other)
+    stepwatch("explain", run, "--traces", tmp_path)
+    assert (other.read_text(), trace.lstat().st_mode) == ("mine", 0o100600)

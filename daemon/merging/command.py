@@ -18,12 +18,13 @@ from ...exporters.trace.layers import DAY_NS
 from ...exporters.trace.parts import Part, Stretches
 from ...stream.columns import MILLISECOND
 from ...stream.formats.unzip import is_zipped
-from ..analyze_command import say, sources_under
+from ..analyze_command import say
 from ..choices import options_of
 from ..config import Config
 from ..cores import spare_cores
 from ..discovery import Source
 from ..disk import MB, require_room
+from ..final_captures import sources_or_finals
 from ..finalize import GZIP_LEVEL, ROOM_SECONDS
 from ..parallel import map_in_order
 from ..text import describe, text_of
@@ -62,7 +63,7 @@ class _Merge:
 
     def run(self) -> bool:
         request = self._request
-        sources, self._is_sound = sources_under(request.paths)
+        sources, self._is_sound = sources_or_finals(request.paths)
         trace, table = targets(request.output, sources)
         if not (recordings := self._survey(sources)):
             return False

@@ -20,6 +20,7 @@ from ...stream.op_types import name_hash
 from ..analysis import Analysis
 from ..config import Config
 from ..discovery import Source
+from ..final_captures import check_final
 
 MAX_COLLECTIVES = 500_000  # of one device: a trace that Perfetto can open holds far fewer
 TEXT_COLUMNS = "name", "kind", "group"
@@ -66,6 +67,7 @@ def _no_file(name: str) -> IO[bytes]:
 def opened(source: Source, config: Config, options: Options) -> Iterator[tuple[Analysis, Output, Layers]]:
     with Analysis(source, config.changed(steps=())).opened() as analysis:
         deque(analysis.finished(), maxlen=0)
+        check_final(analysis)
         output = Output(analysis.reading.engine, options, _no_file)
         layers = Layers(output)
         deque(layers.measure(), maxlen=0)

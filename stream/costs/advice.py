@@ -162,7 +162,7 @@ def _dataset_wait(totals: Totals) -> Point:
 
 
 def _unexplained(totals: Totals) -> Point:
-    ns, between = totals.mean(Kind.IDLE, Cause.UNKNOWN), totals.mean(Kind.PHASE, BETWEEN)
+    ns, between = totals.mean(Kind.IDLE, Cause.UNKNOWN), totals.mean(Kind.ASIDE, BETWEEN)
     return Point(
         kind="idle",
         title="Idle device",

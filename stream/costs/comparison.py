@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..baseline import STEP
+from ..explanation import spell
 from ..op_types import OTHER
 from .totals import BETWEEN, MAX_NAMES, Kind, Rank, Totals
 
@@ -110,9 +111,11 @@ def compare(a_ranks: Sequence[Rank], b_ranks: Sequence[Rank]) -> Comparison:
     per = "call" if a.is_marked != b.is_marked and a.ranks and b.ranks else "step" if a.is_marked else "capture"
     found = Comparison(a=a.summary(), b=b.summary(), per=per, notes=notes)
     # Level0 states no types, and those that its names give are not always the stated ones.
-    by_name = len({any(rank.states_types for rank in side.ranks) for side in sides}) > 1
+    are_stated = {rank.flaws.level > 0 for side in sides for rank in side.ranks}
+    if len(are_stated) > 1:
+        notes.append("Only some ranks state op types, as from Level1 on, so all types are taken from kernel names.")
     for table, (kind, lack) in ({"step": (Kind.STEP, "no timed steps")} | _TABLES).items():
-        kind = Kind.NAMED_TYPE if kind is Kind.OP_TYPE and by_name else kind
+        kind = Kind.NAMED_TYPE if kind is Kind.OP_TYPE and False in are_stated else kind
         if why := _obstacle(sides, kind, lack, per):
             found.not_compared.append(Gap(table, why))
         elif kind is Kind.STEP:
@@ -241,8 +244,6 @@ def _by_rank(a: _Side, b: _Side) -> list[Change] | None:
 
 def _table_notes(a: _Side, b: _Side, kind: Kind, title: str, per: str) -> Iterator[str]:
     own, others = a.names(kind), b.names(kind)
-    if kind is Kind.NAMED_TYPE:
-        yield "Only one side states op types, as from Level1 on, so both sides' types are taken from kernel names."
     if own and others and not (own & others) - {OTHER} and own != others:
         yield f"A and B have no {title} in common."
     elif per == "call" and (alone := len(own ^ others)):
@@ -258,9 +259,10 @@ def _step_notes(a: _Side, b: _Side) -> Iterator[str]:
     firsts = [side.name for side in (a, b) if any(rank.flaws.first for rank in side.ranks)]
     if len(firsts) == 1 and a.is_marked and b.is_marked:
         yield f"{firsts[0]} has nothing but windows' first steps, which are often slower than later ones."
-    if on_device := [side for side in (a, b) if BETWEEN in side.names(Kind.PHASE)]:
-        yield _having(on_device, "the device's own step marks, so each step counts with the time since the one before.")
     for side in (a, b):
+        if BETWEEN in side.names(Kind.ASIDE):
+            between = spell(_figure(side.knowing(Kind.ASIDE), Kind.ASIDE, BETWEEN).ns)
+            yield f"{side.name} has the device's own step marks. The {between} between its steps count as free time."
         if flawed := [rank for rank in side.ranks if rank.flaws.incomplete]:
             yield _having([side], f"only incomplete steps on {_titles(flawed)}", with_reasons=True) + "."
 

@@ -107,6 +107,7 @@ class Flaws(NamedTuple):
     unmarked: bool
     cut_short: bool
     incomplete: bool
+    level: int  # the profiler's: a higher one slows the steps, and gives other op types
     first: bool
 
 
@@ -118,7 +119,6 @@ class Rank:
     name: str = ""  # for want of a number
     stage: int | None = None
     stages: int | None = None
-    states_types: bool = False  # as from Level1 on
     by_flaws: defaultdict[Flaws, Totals] = field(default_factory=lambda: defaultdict(Totals))
     reasons: set[str] = field(default_factory=set)  # for what its steps lack
 
@@ -146,7 +146,7 @@ class Rank:
     def add(self, finished: Finished, pieces: Iterable[Links], measure: Measure) -> None:
         """`pieces` are the step's links: whole, in consecutive parts, or none."""
         step = finished.step
-        flaws = Flaws(step.step is None, step.cut_short, not step.complete, finished.is_first)
+        flaws = Flaws(step.step is None, step.cut_short, not step.complete, 0, finished.is_first)
         self.by_flaws[flaws].add(() if step.duration_ns is None else self._costs(step, pieces, measure))
         if step.missing:
             self.reasons.add(step.missing)
@@ -160,15 +160,19 @@ class Rank:
         between = max(0, extent - duration)
         yield Costs(Kind.STEP, Counter({STEP: duration + between}), Counter())
         asides = {DATA_WAIT: step.data_wait_ns or (0 if step.host_ops else None), OVERLAPPED: step.overlapped_ns}
+        asides[BETWEEN] = between or None
         yield Costs(Kind.ASIDE, Counter({name: ns for name, ns in asides.items() if ns is not None}), Counter())
         if phases := step.phases():
-            yield Costs(Kind.PHASE, Counter(phases | ({BETWEEN: between} if between else {})), Counter())
+            yield Costs(Kind.PHASE, Counter(phases | {"free": phases["free"] + between}), Counter())
+
+    def take_level(self, level: int) -> None:
+        """For one window, once it has been read."""
+        self.by_flaws = defaultdict(Totals, {flaws._replace(level=level): own for flaws, own in self.by_flaws.items()})
 
     def merge(self, other: "Rank") -> None:
         """Takes in another window of the same rank."""
         self.stage = other.stage if self.stage is None else self.stage
         self.stages = self.stages or other.stages
-        self.states_types |= other.states_types
         self.reasons |= other.reasons
         for flaws, totals in other.by_flaws.items():
             self.by_flaws[flaws].merge(totals)
