@@ -1,18 +1,35 @@
 """Judges finished captures' steps as the daemon would have, had it seen them live."""
 
+import re
 import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
 from ..exporters.labels import Labels
 from ..exporters.series import Arrival, Series
 from ..stream.columns import SECOND
 from ..stream.monitor import Spike
 from ..stream.results import Finished
+from .layout import head_of
 from .reading import Reading
+
+_LEVEL = re.compile(rb'"prof(?:L|_l)evel"\s*:\s*"l([0-9])"')
 
 
 def level_of(reading: Reading, device: int | None) -> int:
-    """The profiler's. Kernels have types from Level1 on."""
+    """The profiler's. An export does not state it, but its kernels have types from Level1 on."""
+    with suppress(OSError):
+        if reading.source.prof and (stated := _stated_level(reading.source.prof)) is not None:
+            return stated
     return int(device is not None and reading.engine.store.devices[device].detailed)
+
+
+@lru_cache(1024)
+def _stated_level(prof: Path) -> int | None:
+    """CANN writes this file before any record."""
+    match = _LEVEL.search(head_of(prof / "host/sample.json", 1 << 16))
+    return int(match[1]) if match else None
 
 
 def arrival_of(reading: Reading, finished: Finished, is_old: bool) -> Arrival:

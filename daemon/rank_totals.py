@@ -50,7 +50,8 @@ class CaptureTotals:
             unit = f"device {device}" if device is not None else f"pid {reading.pid}" if reading.pid else "host"
             rank.name = " ".join(filter(None, (reading.worker, unit)))
             rank.stage, rank.stages = reading.stage, stages
-            rank.take_level(level_of(reading, device))
+            states_types = device is not None and engine.store.devices[device].detailed
+            rank.take_level(max(level_of(reading, device), int(states_types)))
             yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
 
 

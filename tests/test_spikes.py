@@ -265,6 +265,14 @@ def test_a_deeper_window_is_compared_only_with_its_like(tmp_path):
     assert [each["step"] for each in found] == [4, 7]
 
 
+def test_level_2_is_told_from_level_1(tmp_path):
+    with_deeper_windows(tmp_path, [(1, 200_000), (1, 300_000)])
+    assert "regression begins" in stepwatch("explain", tmp_path, "--no-advice").stdout
+    for sample in max(tmp_path.iterdir()).rglob("sample.json"):
+        sample.write_bytes(sample.read_bytes().replace(b'"l1"', b'"l2"'))
+    assert stepwatch("explain", tmp_path, "--no-advice").stderr == "No spikes.\n"
+
+
 def test_a_regression_outlasts_deeper_windows_and_a_restart_but_not_its_level():
     def run(detector, level, ms, time):
         verdicts = [detector.judge(number, {"step": ms * MS}, False, time, level) for number in range(30)]
