@@ -105,12 +105,12 @@ class Api:
         if 0 in (stages, microbatches):
             raise ApiError(HTTPStatus.BAD_REQUEST, "stages and microbatches must be at least 1")
         ranks = []
-        for series in self._series():
-            if number is None or series.info.rank == str(number):
-                # Finished steps never change, so only the copy needs the lock.
-                with self._lock:
-                    steps = steps_to_advise_on(series, step)
-                ranks += [(series.labels.run, rank_of(series, steps))] if steps else []
+        chosen = [series for series in self._series() if number is None or series.info.rank == str(number)]
+        for series in chosen:
+            # Finished steps never change, so only the copy needs the lock.
+            with self._lock:
+                steps = steps_to_advise_on(series, step, len(chosen))
+            ranks += [(series.labels.run, rank_of(series, steps))] if steps else []
         return list(msgspec.to_builtins(advise_runs(ranks, Shape(stages, microbatches))))
 
     def _trace(self, identity: int) -> bytes:

@@ -7,10 +7,12 @@ from ..stream.costs.waste import measure_waste
 from ..stream.results import Finished, Step
 from .series import Series
 
-MOST_STEPS = 32  # of each series, since an answer takes time from the reading
+# An answer takes time from the reading, so the series share a number of steps. Ranks do much the same in each.
+SHARED_STEPS = 128
+LEAST_STEPS, MOST_STEPS = 4, 32  # of one series
 
 
-def steps_to_advise_on(series: Series, number: int | None) -> list[Finished]:
+def steps_to_advise_on(series: Series, number: int | None, series_count: int) -> list[Finished]:
     """Those that still have their links, if any do. A series without marks has only its phases so far."""
     steps = [each for each in series.monitor.window.steps() if number in (None, each.step.step)]
     if not series.steps and number is None and (duration := sum(series.phase_ns.values())):
@@ -18,7 +20,8 @@ def steps_to_advise_on(series: Series, number: int | None) -> list[Finished]:
         for phase, ns in series.phase_ns.items():
             setattr(span, f"{phase}_ns", ns)
         return [Finished(span)]
-    return ([each for each in steps if each.links] or steps)[-MOST_STEPS:]
+    most = min(MOST_STEPS, max(LEAST_STEPS, SHARED_STEPS // series_count))
+    return ([each for each in steps if each.links] or steps)[-most:]
 
 
 def rank_of(series: Series, steps: Sequence[Finished]) -> Rank:

@@ -156,3 +156,10 @@ def test_real_captures(captures, qwen):
     on_cpu = min(captures.glob("ms-cpu-2.10.0-graph/*_ascend_ms"))
     assert advice(on_cpu)["notes"][0].startswith("Nothing could be checked")
     assert advice(on_cpu, "--counter-mhz", "2445.41")["notes"][0].startswith("Only dataset wait could be checked")
+
+
+def test_a_daemon_shares_the_steps_that_it_advises_on_among_its_series(tmp_path):
+    write_job(tmp_path / "in/job", Job(stages=1, replicas=8, microbatches=1, steps=20))
+    with Daemon(tmp_path, "--files", "op_statistic") as daemon:
+        daemon.wait_until_closed(8)
+        assert [advice("--state", daemon.state, *options)["steps"] for options in ((), ("--rank", "3"))] == [128, 19]
