@@ -318,5 +318,6 @@ class Capture:
             outputs.added(folder)
             self._summary = self._summary | {"output": text_of(folder)}
             how = "finalized" if manifest.ended else "went quiet, and was finalized as incomplete"
-            log.info("%s: %s, with %d steps, in %s", self.source.folder, how, manifest.counts["steps"], folder)
+            steps = manifest.counts["steps"]
+            log.info("%s: %s, with %d step%s, in %s", self.source.folder, how, steps, "s" * (steps != 1), folder)
         self.close(State.FINISHED if manifest.ended else State.INCOMPLETE)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from .access import URL
 from .check_findings import Finding
+from .closed import KEPT
 from .config import Config, address
 from .connections import family_of
+from .discovery import FRAMEWORK_SUFFIXES
 from .disk import MB, NoRoom, bytes_under, require_room
 from .own_output import MANIFEST
 from .state import LOCK
@@ -99,15 +101,18 @@ def _running_url(state: Path) -> str:
 
 
 def check_watch_limit(roots: list[Path], proc: Path = PROC) -> Iterator[Finding]:
-    """File events take one inotify watch for each folder."""
+    """File events take one inotify watch for each folder, but for those of old windows."""
     try:
         limit = int((proc / "sys/fs/inotify/max_user_watches").read_text())
     except OSError as error:
         yield Finding("warning", f"the inotify limit is unknown: {describe(error)}", "mount /proc in full")
         return
-    folders, more, deadline = 0, "", time.monotonic() + COUNT_SECONDS
-    for _ in (folder for root in roots for folder in os.walk(root)):
-        folders += 1
+    folders, windows, more, deadline = 0, 0, "", time.monotonic() + COUNT_SECONDS
+    for folder, inner, _ in (each for root in roots for each in os.walk(root)):
+        if folder.endswith(FRAMEWORK_SUFFIXES) and (windows := windows + 1) > KEPT:
+            inner.clear()
+        else:
+            folders += 1
         if time.monotonic() > deadline:
             more = " or more"
             break

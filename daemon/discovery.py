@@ -15,7 +15,7 @@ from .layout import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listin
 from .loose_traces import traces_among
 from .own_output import MANIFEST, is_own_output
 
-_FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
+FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
 _NEVER_A_CAPTURE = "FRAMEWORK", "host_info"
 
 OnError = Callable[[Path, OSError], None]
@@ -45,7 +45,7 @@ class Source(NamedTuple):
     def is_window(self) -> bool:
         """Whether the profiler made its folder for it alone."""
         return not (self.shared or self.file) and (
-            self.prof == self.folder or self.folder.name.endswith(_FRAMEWORK_SUFFIXES)
+            self.prof == self.folder or self.folder.name.endswith(FRAMEWORK_SUFFIXES)
         )
 
     @property
@@ -140,13 +140,13 @@ def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]
             own += filter(is_input, (f"{inner}/{name}" for name in listing(folder / inner)[1]))
     has_records = "FRAMEWORK" in folders or any(map(_makes_capture, own))
     has_results = any(map(RESULTS.fullmatch, folders))
-    if not (has_records or own or has_results or folder.name.endswith(_FRAMEWORK_SUFFIXES)):
+    if not (has_records or own or has_results or folder.name.endswith(FRAMEWORK_SUFFIXES)):
         return _loose_traces(folder, files)
     profs = [
         folder / name for name in folders if name != "FRAMEWORK" and (_is_prof(folder / name) or _is_job(folder / name))
     ]
     # A window's own folder is one rank's, even where its dataset files are numbered by device.
-    is_flat = not folder.name.endswith(_FRAMEWORK_SUFFIXES)
+    is_flat = not folder.name.endswith(FRAMEWORK_SUFFIXES)
     ranks = {rank for name in own if is_flat and _makes_capture(name) and (rank := rank_in_path(name)) is not None}
     if profs:
         return [Source(folder, prof, shared=len(profs) > 1 or len(ranks) > 1) for prof in profs]

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from .access import TOKEN, announced, own_token, publish
-from .config import Config, ConfigError, address
-from .discovery import enclosing_capture
+from .config import Config, address
+from .discovery import require_outside_captures
 from .history.recorder import history_folder
 from .logs import logging_to_stderr
 from .notify import Notifier
@@ -29,8 +29,7 @@ def own_folders(config: Config) -> dict[str, Path]:
     """Those that the daemon writes to, by their keys."""
     folders = {"state": config.state_folder, "output": config.output_folder}
     for key, folder in folders.items():
-        if inside := enclosing_capture(folder):
-            raise ConfigError(f"{key} is inside the capture {inside}, which is never written to")
+        require_outside_captures(key, folder)
     return folders | ({"history.path": history_folder(config)} if config.history else {})
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from ..exporters.series import Series
 from .config import Config
 from .history.live import LiveHistory
 from .state import Owned, SavedCapture, StateFile
+from .version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Registry:
     def __init__(self, config: Config, state: StateFile) -> None:
         self.lock = threading.RLock()
         self.series: dict[Labels, Series] = {}
-        self.figures = DaemonFigures(version("stepwatch"))
+        self.figures = DaemonFigures(VERSION)
         self.config, self.state = config, state
         self.history = LiveHistory(config) if config.history else None
         self._writers: dict[Labels, Writer] = {}

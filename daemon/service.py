@@ -151,6 +151,8 @@ class Service:
                 self._finder.note_new_in_scan()
         if self._is_starting and self._finder.has_scanned:
             self._is_starting, self._housekeeping_due = False, 0
+            # Baselines follow time, and folders such as rank0_start10 are found before rank0_start9.
+            self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda capture: capture.order))
             self._finder.missing += self._closed.latest_shelved()
         if self._beat >= self._housekeeping_due or self._closed.is_behind:
             self._keep_house()
@@ -307,7 +309,7 @@ class Service:
         for capture in list(self._waiting):
             lane = _lane(capture)
             is_crowded = capture.had_ended and admitted[lane] >= MAX_OPEN // 4
-            has_place = lane is None or not (busy[lane] or is_crowded)
+            has_place = lane is None or not (busy[lane] or is_crowded or self._is_starting)
             if has_place and len(self._active) < MAX_OPEN:
                 busy[lane], admitted[lane] = True, admitted[lane] + capture.had_ended
                 self._active[capture] = self._waiting.pop(capture)

@@ -1,6 +1,7 @@
 """Copies a batch of steps' kernels, collectives and host ranges out of the spool, to be kept in memory."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,7 +40,7 @@ def host_ranges(store: Store, low: int, high: int) -> Iterator[Array]:
 
 def names_in(store: Store, rows: Array, host: Array) -> dict[int, str]:
     identities, _ = distinct_values(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
-    return {identity: store.strings[identity] for identity in identities.tolist()}
+    return {identity: sys.intern(store.strings[identity]) for identity in identities.tolist()}
 
 
 class LinkCollector:

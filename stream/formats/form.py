@@ -34,6 +34,10 @@ TIMELINE = Part.HOST | Part.DEVICE | Part.ITERATIONS
 MEMORY = Part.OP_MEMORY | Part.MEMORY_RECORDS | Part.MODULE_MEMORY
 
 
+def device_in(path: str) -> int | None:
+    return int(found[1]) if (found := re.search(r"(?:^|/)device_([0-9]{1,4})/", path)) else None
+
+
 class Target(NamedTuple):
     """Where a reader puts what it finds."""
 

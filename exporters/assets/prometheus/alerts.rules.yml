@@ -158,7 +158,7 @@ groups:
           summary: >-
             {{ $labels.run }} has gone silent: {{ $labels.state }}
           description: >-
-            Its next profiling window is overdue, and has written nothing for
+            Its next profiling window is overdue, and it has written nothing for
             {{ $value | humanizeDuration }}.
           runbook: runbook.md#stepwatchrunsilent
 

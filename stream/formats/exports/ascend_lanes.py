@@ -12,8 +12,7 @@ from ...joins import map_distinct
 from ...sorter import Sorter
 from ...staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from ...table import Table
-from ..form import Part
-from .dating import device_in
+from ..form import Part, device_in
 from .events import LAUNCH_ARROWS, Lane, Sort, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
 from .rows import classify_collectives, describe_collective, group_of, task_flags

@@ -1,15 +1,8 @@
 """Exports up to 2023 count from the host's boot, and not from the Unix epoch."""
 
-import re
 
 from ...clock import EARLIEST_NS
-from ..form import Target
-
-_DEVICE = re.compile(r"(?:^|/)device_([0-9]{1,4})/")
-
-
-def device_in(path: str) -> int | None:
-    return int(found[1]) if (found := _DEVICE.search(path)) else None
+from ..form import Target, device_in
 
 
 def shift(target: Target, path: str, time: int) -> int | None:

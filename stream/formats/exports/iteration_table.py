@@ -7,7 +7,7 @@ import numpy as np
 
 from ...columns import MARK, NEVER, NO_TIME, Array, join, pick
 from ...joins import groups
-from ..form import File, Target
+from ..form import File, Target, device_in
 from ..text import Csv
 from . import dating
 
@@ -17,7 +17,7 @@ def read_iterations(target: Target, files: list[File]) -> Iterator[None]:
     time: Counter[tuple[int, int]] = Counter()
     known = target.staging.devices
     for file in files:
-        default = next(iter(known)) if len(known) == 1 else dating.device_in(file.name) or 0
+        default = next(iter(known)) if len(known) == 1 else device_in(file.name) or 0
         for rows in Csv(target, file, "Iteration ID", ("Iteration End(us)", "Iteration End"), "Iteration Time(us)"):
             marks = np.zeros(len(rows), MARK)
             marks["number"], marks["end"] = (

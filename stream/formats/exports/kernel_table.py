@@ -9,7 +9,7 @@ from ...columns import MARK, NEVER, NO_TIME, TASK, UNSET, Array, convert, pick
 from ...joins import groups, map_distinct
 from ...op_types import TENSOR_COLUMNS, kernel_flags
 from ...staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ..form import File, Part, Target
+from ..form import File, Part, Target, device_in
 from ..text import MISSING, Csv, Rows, plain
 from . import dating
 from .rows import classify_collectives, group_of
@@ -91,7 +91,7 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
             "mindspore" if "Step ID" in rows.header else "torch_npu"
         )
     known = target.staging.devices
-    default = next(iter(known)) if len(known) == 1 else dating.device_in(name) or 0
+    default = next(iter(known)) if len(known) == 1 else device_in(name) or 0
     for number, members in groups(np.where(devices >= 0, devices, default)[rows.sound]):
         members = np.flatnonzero(rows.sound)[members]
         own, kernels = tasks.take(members), members[~is_collective[members]]

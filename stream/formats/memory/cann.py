@@ -1,6 +1,5 @@
 """CANN's raw memory slices: the driver's samples (npu_mem, npu_module_mem) and GE's allocations (task_memory_info)."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +9,7 @@ from ...columns import Array, pick
 from ...joins import map_distinct
 from ...memory import EVENT, MODULE, RECORD, UNKNOWN, Action, Pool, blank, device_numbers
 from ...problems import Damage
-from ..form import File, Target
+from ..form import File, Target, device_in
 from ..msprof.control import Control
 from ..msprof.records import RecordReader, host_layout, layout
 from ..packed import PackedReader
@@ -24,7 +23,6 @@ _MODULE = layout(24, module=(0, "<u4"), time=(8, "<i8"), reserved=(16, "<i8"))
 _GE_FIELDS = {"address": 24, "size": 32, "owner": 40, "allocated": 48, "reserved": 56}
 _GE = host_layout(256, **{name: (at, "<i8") for name, at in _GE_FIELDS.items()}, device=(64, "<u4"))
 _SCOPES = np.array([Pool.PROCESS, Pool.DEVICE])
-_DEVICE = re.compile(r"(?:^|/)device_([0-9]{1,4})/")
 
 
 def read_samples(target: Target, files: list[File]) -> Iterator[None]:
@@ -117,7 +115,7 @@ def _streams(target: Target, files: list[File]) -> list[Slices]:
     found: dict[str, Slices] = {}
     for file in files:
         name, _, number = plain_name(file.name).lower().rpartition(".slice_")
-        device = int(folder[1]) if (folder := _DEVICE.search(name)) else UNKNOWN
+        device = UNKNOWN if (stated := device_in(name)) is None else stated
         found.setdefault(name, Slices(target, name, device)).files[int(number)] = file
     return list(found.values())
 
