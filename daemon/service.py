@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from math import inf
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from .state import SavedCapture, StateFile
 from .workers import is_wanted
 
 TURN_SECONDS = 0.03
+WRITING_SECONDS = 0.5  # the longest that live captures keep final files from a turn
 IDLE_SECONDS = 0.05
 HOUSEKEEPING_SECONDS = 0.25
 DORMANT_SECONDS = 1
@@ -73,7 +74,7 @@ class Service:
         self._with_prof: set[Path] = set()
         self._inodes = Inodes()
         self._beat = time.monotonic()
-        self._housekeeping_due = 0.0
+        self._housekeeping_due = self._written_at = 0.0
         self._most_held = 0
         self._trim_due = inf
 
@@ -157,10 +158,16 @@ class Service:
         if self._beat >= self._housekeeping_due or self._closed.is_behind:
             self._keep_house()
         self._admit()
-        # Metrics come first: all captures that write their final files share one turn.
+        # Metrics come first: all captures that write their final files share one turn, after the live ones.
         writing = [capture for capture in self._active if capture.state == State.FINALIZING]
-        for capture in chain(self._in_window_order(), writing[:1]):
+        for capture in self._in_window_order():
             self._give_turn(capture)
+        is_behind = any(
+            turn and each.state == State.OPEN and _lane(each) is None for each, turn in self._active.items()
+        )
+        if writing and (not is_behind or time.monotonic() > self._written_at + WRITING_SECONDS):
+            self._give_turn(writing[0])
+            self._written_at = time.monotonic()
         is_looking = self._finder.is_scanning or self._closed.is_behind
         return is_looking or any(self._active.values()) or (bool(self._waiting or self._backlog) and not self._active)
 

@@ -1,6 +1,5 @@
 """Exports up to 2023 count from the host's boot, and not from the Unix epoch."""
 
-
 from ...clock import EARLIEST_NS
 from ..form import Target, device_in
 

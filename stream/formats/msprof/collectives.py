@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...columns import COLLECTIVE, NEVER, Array, TaskFlag, columns, convert, join, pick
+from ...columns import COLLECTIVE, NEVER, NO_TIME, Array, TaskFlag, columns, convert, join, pick
 from ...strings import Strings
 from .kernel_names import Role
 from .matching import Matcher, has_role
@@ -15,6 +15,7 @@ _OPEN = columns(i8="start end launch call serial replay", u4="thread", u2="flags
 class Collectives:
     def __init__(self, operators: Operators, strings: Strings, transfers: Transfers) -> None:
         self.open = np.zeros(0, _OPEN)
+        self.launched_by = NO_TIME  # when the host had launched all of those that have begun
         self._operators, self._strings, self._transfers = operators, strings, transfers
 
     def add(self, tasks: Array, replay_numbers: Array) -> None:
@@ -35,6 +36,7 @@ class Collectives:
             return np.zeros(0, COLLECTIVE)
         known = self._operators.table.containing(self.open["serial"], "serial")
         operators = known.take(np.searchsorted(known["serial"], self.open["serial"]))
+        self.launched_by = int(operators["end"].max())
         finished = ~np.isin(self.open["serial"], matcher.pending["serial"][has_role(matcher.pending, Role.MASTER)])
         finished &= operators["end"] < min(host_horizon, matcher.next_launch())
         if (replayed := has_role(self.open, Role.STANDING)).any():

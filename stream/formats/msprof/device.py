@@ -39,11 +39,16 @@ class Device:
         self._long_launched = Delayed(DUE_SECONDS)
         self._assumed_hostless_until = NO_TIME
         self._assumed_lost_until = NO_TIME
-        self._came_late = False
+        self._came_late = self._awaits_a_task = False
 
     @property
     def came_late(self) -> bool:
         return self._came_late or self._queue.earliest_added < self._assumed_hostless_until - SLACK_NS
+
+    @property
+    def awaits_its_log(self) -> bool:
+        """Whether nothing more can be learnt before the device's next bytes, whatever the host launches."""
+        return self._awaits_a_task and not len(self._undecided) and (self.log is None or self.log.inbox.drained)
 
     def start_log(self, inbox: Inbox, clock: Clock, start_ns: int) -> None:
         self.log = TaskLog(inbox, clock, self._host.records.is_v6)
@@ -114,7 +119,9 @@ class Device:
             timeline.launched_until = timeline.started_until = NEVER
             return
         unfinished = self._collectives.open
-        timeline.launched_until = int(unfinished["launch"].min(initial=min(horizon, matcher.earliest_awaited())))
+        awaited = matcher.earliest_awaited()
+        timeline.launched_until = int(unfinished["launch"].min(initial=min(horizon, awaited)))
+        self._awaits_a_task = max(awaited, self._collectives.launched_by) < horizon
         if self.log:
             running = matcher.earliest_running(self.log.running, self.log.progress)
             starts = np.concatenate((unfinished["start"], self._undecided["start"]))

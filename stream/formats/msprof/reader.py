@@ -31,6 +31,7 @@ FILE = re.compile(
 )
 _DONE = re.compile(rb"filesize: *([0-9]{1,18})\s")
 MAX_DONE_BYTES = 256
+GATHERED_ROWS = 32_768
 
 
 def format_of(kind: str) -> str:
@@ -146,7 +147,12 @@ class ProfReader:
         if now is not None:
             host.launches.caught_up(now)
         host.launches.is_whole = host_final
-        while not host_final and host.launches.advance(final=False):
+        # Device slices land seldom, and launches cost much less in large batches.
+        can_wait = (
+            not host_final and bool(self._devices) and host.launches.total - host.launches.resolved < GATHERED_ROWS
+        )
+        can_wait &= all(device.awaits_its_log for device in self._devices.values())
+        while not (host_final or can_wait) and host.launches.advance(final=False):
             yield
         # The record that says how device ids are packed comes before any launch, or not at all.
         if host.records.wide_streams is None and (host_final or host.launches.resolved):
@@ -155,7 +161,7 @@ class ProfReader:
         for device in self._devices.values() if host.records.wide_streams is not None else ():
             if now is not None:
                 device.caught_up(now)
-            while device.advance(final):
+            while not can_wait and device.advance(final):
                 yield
         for trace in self._step_traces.values():
             while piece := trace.inbox.take(final):
