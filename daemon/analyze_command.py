@@ -1,5 +1,6 @@
 """What `stepwatch analyze` prints, and when it fails."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +19,9 @@ from .none_found import none_found
 from .parallel import stream_in_order
 from .progress import ProgressBar
 from .text import describe, printable
+
+# Exports make millions of short-lived objects. With several captures, each must be freed soon after its end.
+LONE_CAPTURE_GC_OBJECTS = 50_000
 
 
 class _Verdict(NamedTuple):
@@ -39,6 +43,9 @@ def analyze_paths(
         require_outside_captures("--output", Path(output).resolve())
     options_of(config)
     sources, all_found = sources_under(paths)
+    gc.freeze()  # collections, the one at exit too, then pass over the modules
+    if len(sources) == 1:
+        gc.set_threshold(LONE_CAPTURE_GC_OBJECTS)
     with stream_in_order(
         lambda source: _analyze(source, config, output, as_json, jobs if len(sources) == 1 else 1),
         sources,

@@ -42,7 +42,7 @@ class Sorter:
         self._write_run()
         samples = np.sort(np.concatenate([np.zeros(0, np.int64), *(samples for _, _, samples in self._runs)]))
         stride, self.dropped = BATCH_ROWS // SAMPLE_ROWS, 0
-        for low, high in pairwise([NO_TIME * 2, *np.unique(samples[stride::stride]).tolist(), NEVER * 2 - 1]):
+        for low, high in pairwise([NO_TIME * 2, *dict.fromkeys(samples[stride::stride].tolist()), NEVER * 2 - 1]):
             if parts := list(self._parts(low, high)):
                 yield self._sorted(parts)
 

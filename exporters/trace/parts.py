@@ -33,8 +33,8 @@ class Stretches:
         steps = {device: each.table.between(NO_TIME, NEVER) for device, each in engine.steps.items()}
         self.steps = leading = max(steps.values(), key=len, default=np.zeros(0, STEP))
         if not len(leading):
-            cuts = np.unique([cut for table in (*self._host_tables, *self._tasks.values()) for cut in table.cuts()])
-            self._host = np.array([NO_TIME + 1, *cuts.tolist(), NEVER])
+            cuts = sorted({cut for table in (*self._host_tables, *self._tasks.values()) for cut in table.cuts()})
+            self._host = np.array([NO_TIME + 1, *cuts, NEVER])
             self._devices = dict.fromkeys(self._tasks, self._host)
             self.chosen = np.arange(0 if output.options.steps else len(self._host) - 1)
             return

@@ -9,12 +9,30 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import idle
+import latency
 from commands import commands
 from inputs import input_in
+from measure import header, row
 from throughput import large, shapes
 from vendors import vendors
 
-SECTIONS = {section.__name__: section for section in (vendors, large, shapes, commands)}
+
+def live(inputs):
+    for place, (name, case) in enumerate(latency.CASES.items()):
+        figures = latency.measure(case, cache=inputs.args[0] / "live")
+        if not place:
+            header("Case", *figures)
+        row(name, *(f"{round(value, 2):g}" for value in figures.values()))
+
+
+def resting(inputs):
+    header("Figure", "Value")
+    for name, value in idle.measure().items():
+        row(name, f"{round(value, 2):g}")
+
+
+SECTIONS = {section.__name__: section for section in (vendors, large, shapes, commands, live, resting)}
 
 if __name__ == "__main__":
     if not sys.argv[1:] or set(sys.argv[2:]) - SECTIONS.keys():
