@@ -10,10 +10,11 @@ from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
 from ..stream.formats.forms import form_of
 from ..stream.results import Finished, Step
-from .config import Config, step_ranges
+from .config import Config, ConfigError, step_ranges
 from .discovery import OnError, Source, walk
 from .disk import MB, require_room
 from .finalize import finalize
+from .own_output import is_merged_trace
 from .reading import Reading
 from .tail import Rewritten, survey
 
@@ -27,6 +28,8 @@ def _raise(folder: Path, error: OSError) -> None:
 def find_captures(path: str | os.PathLike[str], on_error: OnError = _raise) -> list[Source]:
     root = Path(path).resolve(strict=True)
     if root.is_file():
+        if is_merged_trace(root):
+            raise ConfigError(f"{path} is a merged trace, which is only for viewing: name what it was merged from")
         return [Source(root.parent, file=root.name)] if form_of(root.name, alone=True) else []
     return list(filter(None, walk(root, on_error)))
 

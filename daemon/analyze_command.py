@@ -24,7 +24,7 @@ from .text import describe, printable
 LONE_CAPTURE_GC_OBJECTS = 50_000
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     lines: list[str]
     is_sound: bool
 
@@ -71,7 +71,7 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
 
 def _analyze(
     source: Source, config: Config, output: str | None, as_json: bool, jobs: int | None
-) -> Iterator[bytes | str | _Verdict]:
+) -> Iterator[bytes | str | Verdict]:
     """What is to be printed. This may run in a worker process."""
     with ExitStack() as stack:
         analysis = Analysis(source, config, output, _progress(stack, as_json), jobs=jobs)
@@ -83,10 +83,10 @@ def _analyze(
             rows = Rows(analysis)
             stack.close()
             yield steps_table(analysis.reading, rows)
-    yield _verdict(analysis)
+    yield verdict_on(analysis)
 
 
-def _print(source: Source, parts: Iterator[bytes | str | _Verdict]) -> bool:
+def _print(source: Source, parts: Iterator[bytes | str | Verdict]) -> bool:
     is_sound = False
     try:
         for part in parts:
@@ -105,17 +105,17 @@ def _print(source: Source, parts: Iterator[bytes | str | _Verdict]) -> bool:
 
 def report_capture(analysis: Analysis) -> bool:
     """Prints what was wrong with it, and returns whether nothing was."""
-    return _verdict(analysis).tell()
+    return verdict_on(analysis).tell()
 
 
-def _verdict(analysis: Analysis) -> _Verdict:
+def verdict_on(analysis: Analysis) -> Verdict:
     assert analysis.manifest
     source, problems = analysis.reading.source, analysis.manifest.problems
     lines = [f"note: {source.name}: {note}" for note in analysis.manifest.notes]
     lines += (f"error: {source.folder}/{each}" + f" ({each.count} times)" * (each.count > 1) for each in problems)
     if analysis.folder:
         lines.append(f"wrote {analysis.folder}")
-    return _Verdict(lines, not problems)
+    return Verdict(lines, not problems)
 
 
 def _progress(stack: ExitStack, as_json: bool) -> OnProgress:

@@ -12,7 +12,7 @@ import msgspec
 from ..stream.costs.comparison import Comparison, compare
 from ..stream.costs.work import measure_work
 from .analysis import Analysis
-from .analyze_command import _Verdict, _verdict, say
+from .analyze_command import Verdict, say, verdict_on
 from .config import Config, ConfigError, step_ranges
 from .discovery import Source
 from .final_captures import check_final, sources_or_finals
@@ -83,14 +83,14 @@ def diff_selections(
     return all_well and (gate is None or gate.passed)
 
 
-def _read(sides: tuple[Selection, Selection], config: Config, work: tuple[int, Source]) -> tuple[Ranks, _Verdict]:
+def _read(sides: tuple[Selection, Selection], config: Config, work: tuple[int, Source]) -> tuple[Ranks, Verdict]:
     side, analysis = sides[work[0]], Analysis(work[1], config.changed(steps=()), keep_links=True)
     totals = CaptureTotals(analysis.reading, measure_work)
     for finished in analysis.finished():
         # A first step that was asked for by its number counts like any other.
         totals.add(finished._replace(is_first=finished.is_first and not side.steps), side.admits(finished.step.step))
     check_final(analysis)
-    return totals.ranks(), _verdict(analysis)
+    return totals.ranks(), verdict_on(analysis)
 
 
 def _judge(comparison: Comparison, percent: Fraction) -> Gate:

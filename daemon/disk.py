@@ -30,6 +30,14 @@ def bytes_under(folder: Path) -> int:
     return sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
 
 
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class SpoolFiles(ExitStack):
     """Nameless files, so that not even a kill leaves any behind."""
 

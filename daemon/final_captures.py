@@ -1,25 +1,17 @@
 """Final files in place of captures that have been deleted, for the commands that compare and advise."""
 
-import gzip
 import os
-import re
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ..exporters.manifest import Manifest
-from ..stream.formats.unzip import is_zipped
 from .analysis import Analysis, find_captures
 from .analyze_command import sources_under
-from .config import ConfigError
 from .discovery import Source
 from .layout import OUTPUT
 from .own_output import MANIFEST, SCRATCH_PREFIX, is_own_output
-
-_MERGED = re.compile(rb'"labels":"[^"]*(reference clock|clock within [0-9]+ us|clock not aligned)"')
 
 
 def sources_or_finals(paths: Sequence[Path]) -> tuple[list[Source], bool]:
@@ -27,8 +19,6 @@ def sources_or_finals(paths: Sequence[Path]) -> tuple[list[Source], bool]:
     finals: list[Source] = []
     others = []
     for path in paths:
-        if path.is_file() and _is_merged(path):
-            raise ConfigError(f"{path} is a merged trace, which is only for viewing: name what it was merged from")
         own = _finals_under(path.resolve())
         if own and not find_captures(path, on_error=lambda *_: None):
             finals += own
@@ -36,12 +26,6 @@ def sources_or_finals(paths: Sequence[Path]) -> tuple[list[Source], bool]:
             others.append(path)
     sources, all_found = sources_under(others)
     return sources + list(dict.fromkeys(finals)), all_found
-
-
-def _is_merged(path: Path) -> bool:
-    with suppress(OSError, EOFError, zlib.error), gzip.open(path) if is_zipped(path.name) else path.open("rb") as file:
-        return bool(_MERGED.search(file.read(4096)))
-    return False
 
 
 def _finals_under(root: Path) -> list[Source]:

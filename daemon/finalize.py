@@ -19,7 +19,7 @@ from ..stream.formats.unzip import is_zipped, plain_name
 from .choices import options_of
 from .config import Config, ConfigError
 from .discovery import Source, require_outside_captures
-from .disk import bytes_under
+from .disk import bytes_under, sync
 from .naming import named
 from .own_output import MANIFEST, OLD, SCRATCH_PREFIX
 from .parallel import wait_for_rivals
@@ -76,7 +76,7 @@ def finalize(
             (scratch / OLD).mkdir()
             target.rename(scratch / OLD / target.name)
         folder.rename(target)
-        _sync(parent)
+        sync(parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return target
@@ -166,12 +166,4 @@ def _in_background(work: Callable[[], None]) -> Iterator[None]:
 def _seal(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         path.chmod(0o700 if path.is_dir() else 0o600)
-        _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(path)

@@ -5,12 +5,15 @@ from itertools import islice
 from pathlib import Path
 
 from ..stream.formats.forms import FORMS
+from .own_output import MANIFEST, is_own_output
 
 NAMES_SHOWN = 8
 FILES_COUNTED = 10_000
 
 
 def none_found(path: Path) -> str:
+    if any(is_own_output(each.parent, [MANIFEST]) for each in islice(path.rglob(MANIFEST), NAMES_SHOWN)):
+        return "no capture found, only stepwatch's own output, which just diff, merge and explain read"
     known = ", ".join(dict.fromkeys(form.example for form in FORMS if form.makes_capture))
     return (
         f"no capture found. Looked for FRAMEWORK and PROF_* folders, Kineto traces, and {known}, "

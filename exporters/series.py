@@ -26,6 +26,7 @@ DURATION_BUCKETS = (
     1000,
 )
 SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_kernels"
+OLD_LINKED_STEPS = 32  # of a backlog: as many as advice looks at
 OTHER_JOB_SHARE = 0.05
 OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
 
@@ -119,6 +120,8 @@ class Series:
             self.monitor.forget_normal()
         self.recent.add(figures_of(step), arrival.now)
         verdict, spike = self.monitor.add(finished, end, arrival.level)
+        if arrival.is_old:
+            self.monitor.window.keep_links_of(OLD_LINKED_STEPS)
         if spike:
             spike.id = next(_spike_ids)
         self.has_live_steps |= not arrival.is_old

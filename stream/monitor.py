@@ -7,8 +7,8 @@ from .baseline import STEP, Figures, figures_of
 from .breakdown import Breakdown
 from .detector import Detector, Verdict
 from .explanation import Explanation, explain
-from .results import Finished, Step, row_count
-from .window import MAX_ROWS, Window
+from .results import Finished, Step, link_bytes
+from .window import MAX_BYTES, Window
 
 KEPT_SPIKES = 50
 KEPT_TRACES = 10
@@ -80,8 +80,8 @@ class Monitor:
         self._usual.clear()
 
     def _trim_traces(self) -> None:
-        rows = 0
+        size = 0
         for age, spike in enumerate(reversed(self.spikes)):
-            rows += sum(map(row_count, spike.around))
-            if age and (age >= KEPT_TRACES or rows > MAX_ROWS):
+            size += sum(map(link_bytes, spike.around))
+            if age and (age >= KEPT_TRACES or size > MAX_BYTES):
                 spike.around = []

@@ -22,6 +22,7 @@ class Links(NamedTuple):
     rows: Array
     host: Array
     names: dict[int, str]  # of the ids in `name`, `op_type` and `op`
+    name_bytes: int = 0  # its share of those, which the steps of one batch have in common
 
 
 class Step(msgspec.Struct, kw_only=True):
@@ -57,8 +58,8 @@ class Finished(NamedTuple):
     is_first: bool = False  # in its window
 
 
-def row_count(finished: Finished) -> int:
-    return len(finished.links.rows) + len(finished.links.host) if finished.links else 0
+def link_bytes(finished: Finished) -> int:
+    return links.rows.nbytes + links.host.nbytes + links.name_bytes if (links := finished.links) else 0
 
 
 class Tally(NamedTuple):

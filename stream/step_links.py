@@ -14,6 +14,7 @@ from .store import Store
 
 MAX_DEVICE_ROWS = 200_000  # in one batch; a step with more keeps no links
 MAX_HOST_ROWS = 150_000  # a step with more keeps the longest
+NAME_BYTES = 120  # what Python spends on a name besides its text
 _AI_CPU = re.compile("AI_?CPU")
 
 
@@ -67,9 +68,10 @@ class LinkCollector:
         rows["end"] += steps["offset"][owner]
         host, host_owner = self._host_ranges(steps) if with_host else (np.zeros(0, HOST_RANGE), owner[:0])
         names = names_in(self._store, rows, host)
+        share = (sum(map(len, names.values())) + NAME_BYTES * len(names)) // len(steps)
         on_device, on_host = dict(groups(owner)), dict(groups(host_owner))
         return [
-            Links(start, end, rows.take(on_device.get(place, [])), host.take(on_host.get(place, [])), names)
+            Links(start, end, rows.take(on_device.get(place, [])), host.take(on_host.get(place, [])), names, share)
             for place, (start, end) in enumerate(steps[["start", "end"]].tolist())
         ]
 

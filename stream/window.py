@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from .results import Finished, row_count
+from .results import Finished, link_bytes
 
-MAX_ROWS = 250_000  # of links and host ranges: about 10 MB
+MAX_BYTES = 10 << 20  # of links, host ranges and their names
 
 
 class Window:
@@ -18,10 +18,13 @@ class Window:
 
     def add(self, finished: Finished) -> None:
         self._linked.append(finished)
-        self._links += row_count(finished)
-        while (self._links > MAX_ROWS and len(self._linked) > 1) or len(self._linked) > self._size:
+        self._links += link_bytes(finished)
+        self.keep_links_of(self._size)
+
+    def keep_links_of(self, most: int) -> None:
+        while (self._links > MAX_BYTES and len(self._linked) > 1) or len(self._linked) > most:
             oldest = self._linked.popleft()
-            self._links -= row_count(oldest)
+            self._links -= link_bytes(oldest)
             self._bare.append(oldest._replace(links=None))
         while len(self._bare) + len(self._linked) > self._size:
             self._bare.popleft()

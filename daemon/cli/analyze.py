@@ -13,6 +13,7 @@ from ._options import (
     importing,
     jobs_option,
 )
+from ._signals import end_as_at_ctrl_c
 
 
 @click.command()
@@ -37,5 +38,6 @@ def analyze(
         if not as_json:
             from .. import report  # noqa: F401
 
+    end_as_at_ctrl_c()
     with explained():
         sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json, jobs) else 1)

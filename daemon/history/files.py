@@ -15,7 +15,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
@@ -24,7 +23,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...stream.columns import NEVER, NO_TIME, Array
-from ..disk import require_room
+from ..disk import require_room, sync
+from ..version import VERSION
 from .layout import Partition
 from .tables import FORMAT_VERSION, KINDS, TEXT, Kind
 
@@ -101,18 +101,14 @@ class Files:
                 ) as writer:
                     for group in _groups(kind, path, rows, without):
                         writer.write_table(group.cast(plain).combine_chunks())
-                    by = f"stepwatch {version('stepwatch')}"
+                    by = f"stepwatch {VERSION}"
                     writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION), "stepwatch.written_by": by})
                 file.flush()
                 os.fsync(file.fileno())
             scratch.rename(path)
         finally:
             scratch.unlink(missing_ok=True)
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(path.parent)
 
     def _open(self, path: str | Path, flags: int) -> int:
         descriptor = os.open(path, flags, 0o600)

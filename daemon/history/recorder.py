@@ -18,7 +18,7 @@ from ...stream.kernels import kernels
 from ...stream.monitor import Spike
 from ...stream.results import Finished
 from ..config import Config, ConfigError
-from ..discovery import enclosing_capture
+from ..discovery import require_outside_captures
 from ..disk import MB
 from ..reading import Reading
 from ..text import describe, text_of
@@ -33,8 +33,7 @@ def history_folder(config: Config) -> Path:
     if find_spec("pyarrow") is None:
         raise ConfigError("history needs pyarrow: install stepwatch with its extra, as in pip install '.[history]'")
     folder = Path((config.history and config.history.path) or config.state_folder / "history").resolve()
-    if inside := enclosing_capture(folder):
-        raise ConfigError(f"history is inside the capture {inside}, which is never written to")
+    require_outside_captures("history", folder)
     return folder
 
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from ...stream.formats.unzip import plain_name
 from ..config import ConfigError
-from ..discovery import Source, enclosing_capture
+from ..discovery import Source, require_outside_captures
 from ..layout import is_input
 from ..loose_traces import traces_among
 from ..own_output import SCRATCH_PREFIX
@@ -20,8 +20,7 @@ def targets(output: Path, sources: Sequence[Source]) -> tuple[Path, Path]:
     trace = Path(os.path.realpath(output))
     stem = plain_name(trace.name)
     table = trace.parent / f"{stem[:-5] if stem.lower().endswith('.json') else stem}.collectives.csv"
-    if inside := enclosing_capture(trace.parent):
-        raise ConfigError(f"--output is inside the capture {inside}, which is never written to")
+    require_outside_captures("--output", trace.parent)
     inputs = {source.key for source in sources if source.file}
     for path in (trace, table):
         if path.exists() and not path.is_file():
