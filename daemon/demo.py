@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..stream.columns import MILLISECOND, SECOND
 from ..stream.simulator import Job, Write, simulate
+from .capture import Capture
 from .config import Config
 from .process import run_daemon
 from .service import Service
@@ -28,6 +29,8 @@ def run_demo(config: Config, seconds: float | None) -> None:
 
         def start(service: Service) -> None:
             log.info("a simulated job of 4 ranks is writing to %s; try: stepwatch explain --state %s", root, state)
+            # A line for each window would scroll the page's link away.
+            logging.getLogger(Capture.__module__).setLevel(logging.WARNING)
             jobs.append(threading.Thread(target=_train, args=(disposable, service.stopping, seconds), name="job"))
             jobs[0].start()
 

@@ -33,7 +33,10 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
         and (framework or engine.framework.info)
         and not is_unreadable
     ):
-        found.append(f"op_range is missing, so there are no host ops or step marks: {_switch(engine, framework)}")
+        unless = "" if engine.ended else ". If the window is still open, it may just not have landed yet"
+        found.append(
+            f"op_range is missing, so there are no host ops or step marks: {_switch(engine, framework)}{unless}"
+        )
     elif store.clock and not store.clock.timed:
         found.append(NO_CLOCK)
     elif len(store.ops) and not len(store.marks):

@@ -8,7 +8,7 @@ from test_simulator import MODES
 from stepwatch.stream.columns import TaskFlag
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import LAYOUTS, Job
-from stepwatch.stream.window import MAX_ROWS, Window
+from stepwatch.stream.window import MAX_BYTES, Window
 from support.engine import figures, files_of, live, one_pass, progress_of, simulated
 
 BURSTY = {"kernel_ns": 4_000_000, "slice_bytes": 8192, "queue_records": 200, "steps": 8}
@@ -83,8 +83,22 @@ def test_the_window_is_bounded_in_steps_and_in_links():
     step, links, _ = next(
         e for e in progress_of(files_of(simulated(Job())[0]), keep_links=True) if isinstance(e, Finished)
     )
-    large = Finished(step, links._replace(rows=links.rows[:1].repeat(MAX_ROWS // 3), host=links.host[:0]))
+    large = Finished(
+        step,
+        links._replace(
+            rows=links.rows[:1].repeat(MAX_BYTES // 3 // links.rows.itemsize), host=links.host[:0], name_bytes=0
+        ),
+    )
     window = Window(5)
     for _ in range(9):
         window.add(large)
     assert [each.links is not None for each in window.steps()] == [False, False, True, True, True]
+
+
+def test_long_names_count_toward_the_windows_budget():
+    finished = [e for e in progress_of(files_of(simulated(Job())[0]), keep_links=True) if isinstance(e, Finished)]
+    assert sum(each.links.name_bytes for each in finished) > sum(map(len, finished[0].links.names.values()))
+    window = Window(5)
+    for _ in range(5):
+        window.add(finished[0]._replace(links=finished[0].links._replace(name_bytes=MAX_BYTES // 2)))
+    assert [each.links is not None for each in window.steps()] == [False] * 4 + [True]

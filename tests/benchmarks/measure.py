@@ -1,5 +1,6 @@
 """Times whole processes."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-RUNS = 3
+RUNS = int(os.environ.get("STEPWATCH_RUNS", 3))
 MHZ = 2445.41  # of the real op_range records
 
 
