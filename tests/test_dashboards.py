@@ -185,7 +185,7 @@ def moment(tmp_path_factory):
     ):
         # Counters must rise between two scrapes to have a rate.
         write(daemon.root / RUN, writes[:cut])
-        until(lambda: len(prometheus.query("stepwatch_steps_total")) == JOB.ranks)
+        until(lambda: len(prometheus.query("sum by (device) (stepwatch_collective_bytes_total)")) == JOB.ranks)
         for rank, capture in enumerate(sorted((daemon.root / RUN).iterdir())):
             totals = mindspore_totals([(JOB.start_ns, (rank + 1) * MB, 64 * MB, MB)])
             append(capture / f"FRAMEWORK/cpu_ms_memory_record_{rank}.txt", totals)
