@@ -3,9 +3,12 @@
 import errno
 import os
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
+
+from .own_output import SCRATCH_PREFIX
 
 MB = 10**6
 SPOOL_MEMORY_BYTES = 256 << 10  # for each file: a short window never touches the disk
@@ -36,6 +39,21 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that only its owner can read. It takes its name if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, scratch = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=path.parent)
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
+        os.fsync(descriptor)
+        os.replace(scratch, path)
+    finally:
+        os.close(descriptor)
+        Path(scratch).unlink(missing_ok=True)
 
 
 class SpoolFiles(ExitStack):

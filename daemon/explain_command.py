@@ -24,9 +24,9 @@ from .analysis import Analysis
 from .analyze_command import report_capture, say
 from .config import Config
 from .discovery import require_outside_captures
+from .disk import replacing
 from .final_captures import check_final, sources_or_finals
 from .judging import Judge
-from .merging.targets import replacing
 from .naming import window_order
 from .rank_totals import CaptureTotals, Ranks, merge_ranks
 from .text import describe, printable

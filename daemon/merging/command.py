@@ -23,7 +23,7 @@ from ..choices import options_of
 from ..config import Config
 from ..cores import spare_cores
 from ..discovery import Source
-from ..disk import MB, require_room
+from ..disk import MB, replacing, require_room
 from ..final_captures import sources_or_finals
 from ..finalize import GZIP_LEVEL, ROOM_SECONDS
 from ..parallel import map_in_order
@@ -32,7 +32,7 @@ from .aligning import Window, step_options
 from .choosing import Choice, choose
 from .report import Result, print_result
 from .survey import opened, survey
-from .targets import replacing, targets
+from .targets import targets
 from .windows import Recording, rank_order, windows_of
 
 MOST_JOBS = 4  # unless more are asked for: each holds an engine

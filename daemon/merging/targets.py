@@ -1,18 +1,14 @@
-"""The two files that are written. They appear whole or not at all, and harm no capture."""
+"""The two files that are written must harm no capture."""
 
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
 from ...stream.formats.unzip import plain_name
 from ..config import ConfigError
 from ..discovery import Source, require_outside_captures
 from ..layout import is_input
 from ..loose_traces import traces_among
-from ..own_output import SCRATCH_PREFIX
 
 
 def targets(output: Path, sources: Sequence[Source]) -> tuple[Path, Path]:
@@ -30,18 +26,3 @@ def targets(output: Path, sources: Sequence[Source]) -> tuple[Path, Path]:
         if is_input(path.name) or traces_among(path.parent, [path.name]):
             raise ConfigError(f"--output: {path} is a profiler's file, or would be taken for one; choose another name")
     return trace, table
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that only its owner can read. It takes its name if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, scratch = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=path.parent)
-    try:
-        with open(descriptor, "wb", closefd=False) as file:
-            yield file
-        os.fsync(descriptor)
-        os.replace(scratch, path)
-    finally:
-        os.close(descriptor)
-        Path(scratch).unlink(missing_ok=True)
