@@ -12,10 +12,11 @@ from .ownership import OWNED, Ownership
 from .results import PHASES, Finished, Step
 from .step_links import LinkCollector
 from .store import Store, Timeline
-from .table import Table
+from .table import BLOCK_ROWS, Table
 
 BATCH_MARKS = 512
 BATCH_ROWS = 65_536
+BATCH_TEXT_BYTES = 4 << 20  # the links of one step keep the names of its whole batch in memory
 MAX_LOST_SHARE = 0.01  # beyond this, phases would be a guess
 LAUNCH_MARGIN_NS = MILLISECOND  # how much the clock offset may grow with the next launch
 
@@ -106,8 +107,13 @@ class Steps:
     def _fitting(self, marks: Array) -> Array:
         """As many of the marks as can be worked on at once."""
         tables = [self._timeline.tasks] if self._timeline else []
-        for table in tables + [self._store.ops] * self._keep_links:
-            while len(marks) > 1 and table.most_rows(int(marks["start"][0]), int(marks["end"][-1])) > BATCH_ROWS:
+        most = BATCH_ROWS
+        if self._keep_links:
+            tables.append(self._store.ops)
+            affordable = BATCH_TEXT_BYTES * sum(map(len, tables)) // self._store.strings.size
+            most = min(most, max(affordable, 2 * BLOCK_ROWS))  # any span may touch two blocks
+        for table in tables:
+            while len(marks) > 1 and table.most_rows(int(marks["start"][0]), int(marks["end"][-1])) > most:
                 marks = marks[: len(marks) // 2]
         return marks
 

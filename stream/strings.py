@@ -29,6 +29,10 @@ class Strings:
         self.placeholders: dict[int, str] = {}
         self._append(b"")
 
+    @property
+    def size(self) -> int:
+        return self._written + len(self._tail)
+
     def intern(self, text: str) -> int:
         if not text:
             return 0
@@ -56,7 +60,7 @@ class Strings:
         return np.array([self[identity] for identity in distinct.tolist()], object)[inverse]
 
     def _append(self, encoded: bytes) -> int:
-        identity = (self._written + len(self._tail)) // ALIGNMENT
+        identity = self.size // ALIGNMENT
         self._tail += len(encoded).to_bytes(4, "little") + encoded + bytes((4 - len(encoded)) % ALIGNMENT)
         if len(self._tail) > PAGE_BYTES:
             self._file.seek(self._written)

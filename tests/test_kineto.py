@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from stepwatch.daemon.analysis import Analysis, find_captures
+from stepwatch.stream.table import BLOCK_ROWS
 from support.commands import Results, analyze
 from support.traces import load
 
@@ -111,3 +113,12 @@ def test_every_spelling_of_a_collective_is_communication(name, kind, tmp_path):
     (step,) = steps_of(launched(name, 1500, 100, 3), tmp_path)
     assert (step["compute_ns"], step["communication_ns"]) == (0, 100_000)
     assert Results.of(tmp_path / "trace.json", tmp_path / "out").table("kernel_details")[0]["Type"] == kind
+
+
+def test_a_steps_links_hold_few_long_names_of_other_steps(tmp_path):
+    events = [event("user_annotation", f"ProfilerStep#{step}", step * 10_000, 10_000) for step in range(40)]
+    events += [event("cpu_op", f"op<{'T, ' * 200}{number}>", number * 10 + 1, 5) for number in range(40_000)]
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    links = [each.links for each in Analysis(*find_captures(tmp_path / "trace.json"), keep_links=True).finished()]
+    assert [len(each.host) for each in links] == [1000] * 40
+    assert max(len(each.names) for each in links) <= 2 * BLOCK_ROWS
