@@ -70,11 +70,14 @@ class SpoolFiles(ExitStack):
         self._files.append(self.enter_context(file))
         return file
 
+    def _on_disk(self) -> list[IO[bytes]]:
+        # One that is still in memory has no name, and asking for its descriptor would move it to the disk.
+        return [file for file in self._files if not file.closed and file.name is not None]
+
     @property
     def bytes_on_disk(self) -> int:
-        # One that is still in memory has no name, and asking for its descriptor would move it to the disk.
-        return sum(os.fstat(file.fileno()).st_size for file in self._files if not file.closed and file.name is not None)
+        return sum(os.fstat(file.fileno()).st_size for file in self._on_disk())
 
     def require_room(self) -> None:
-        if any(file.name is not None for file in self._files if not file.closed):
+        if self._on_disk():
             require_room(self.folder, self._floor)

@@ -26,7 +26,7 @@ from ...stream.columns import NEVER, NO_TIME, Array
 from ..disk import require_room, sync
 from ..version import VERSION
 from .layout import Partition
-from .tables import FORMAT_VERSION, KINDS, TEXT, Kind
+from .tables import FORMAT_VERSION, KINDS, Kind
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,11 @@ class Files:
         rising = rows[kind.rising].to_numpy()
         low, high = rising.min(initial=NEVER), rising.max(initial=NO_TIME)
         is_held, is_better = np.zeros((2, len(rows)), bool)
+        names = list(dict.fromkeys(kind.keys + kind.telling))
         replaced: dict[int, Array] = {}
         for group, (first, last) in enumerate(_ranges(path, partition) or ()):
             if first > high or last < low or not len(near := np.flatnonzero((rising >= first) & (rising <= last))):
                 continue
-            names = list(dict.fromkeys(kind.keys + kind.telling))
             with _opened(path, kind) as file:
                 old = file.read_row_group(group, names, use_threads=False)
             places = np.flatnonzero(np.isin(old[kind.rising].to_numpy(), rising[near]))
@@ -93,7 +93,7 @@ class Files:
         scratch.unlink(missing_ok=True)
         try:
             with open(scratch, "xb", opener=self._open) as file:
-                texts = [field.name for field in kind.schema if field.type == TEXT]
+                texts = kind.texts
                 # Plain text, since how a dictionary came to be would show in the bytes.
                 plain = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in kind.schema)
                 with pq.ParquetWriter(
@@ -169,7 +169,7 @@ def _regrouped(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _opened(path: Path, kind: Kind) -> pq.ParquetFile:
-    return pq.ParquetFile(path, read_dictionary=[field.name for field in kind.schema if field.type == TEXT])
+    return pq.ParquetFile(path, read_dictionary=kind.texts)
 
 
 def _is_current(path: Path, kind: Kind) -> bool:

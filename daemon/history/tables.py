@@ -37,6 +37,10 @@ class Kind(NamedTuple):
     telling: list[str]  # a row that knows more of these, the first above all, replaces its like
     rows_at_once: int
 
+    @property
+    def texts(self) -> list[str]:
+        return [field.name for field in self.schema if field.type == TEXT]
+
     def worth(self, rows: pa.Table) -> Array:
         known = [_numbers(rows[name].is_valid()) for name in self.telling]
         known += [_numbers(rows["complete"])] if "complete" in rows.column_names else []
