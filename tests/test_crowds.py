@@ -1,6 +1,7 @@
 """More captures than the daemon keeps in memory. Its limits are lowered, and its loop is turned by hand."""
 
 import gzip
+import re
 import shutil
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -29,7 +30,9 @@ class Crowd:
         (folder / "state").mkdir()
         self.config = Config(watch=(str(self.root),), state=str(folder / "state"), rescan_seconds=0.1)
         for number in range(COUNT):
-            write_files(self.folder(number), FILES)
+            # As in real windows. With equal names and bytes, a moved capture could be any that is gone.
+            stamp = f"_{20260101000000000 + number}_"
+            write_files(self.folder(number), {re.sub(r"_\d{17}_", stamp, path): data for path, data in FILES.items()})
 
     def folder(self, number):
         return self.root / "run" / f"node0_99000000_{20260101000000000 + number}_ascend_ms"
