@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import click
 
 from ..stream.costs.advice import Advice
-from ..stream.explanation import spell
+from ..stream.spikes.explanation import spell
 from .text import printable
 
 

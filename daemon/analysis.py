@@ -8,7 +8,7 @@ from typing import Self
 
 from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
-from ..stream.formats.forms import form_of
+from ..stream.formats.registry import form_of
 from ..stream.results import Finished, Step
 from .config import Config, ConfigError, step_ranges
 from .discovery import OnError, Source, walk

@@ -16,9 +16,9 @@ from operator import or_
 import msgspec
 
 from ..exporters.views import View
-from ..stream.columns import SECOND
-from ..stream.delayed import DUE_SECONDS
-from ..stream.formats.form import Part
+from ..stream.columns.rows import SECOND
+from ..stream.formats.file_format import Part
+from ..stream.waiting import DUE_SECONDS
 from .config import Config
 from .counting import Counting
 from .discovery import Source

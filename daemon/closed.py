@@ -12,7 +12,7 @@ from heapq import nlargest
 from itertools import chain
 from pathlib import Path
 
-from ..stream.columns import SECOND
+from ..stream.columns.rows import SECOND
 from .capture import RECHECK_SECONDS, Capture, State
 from .discovery import Source
 from .layout import latest_change

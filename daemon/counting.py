@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from ..exporters.manifest import extent
 from ..exporters.series import Series
-from ..stream.columns import NO_TIME, SECOND
+from ..stream.columns.rows import NO_TIME, SECOND
 from ..stream.engine import Progress
-from ..stream.problems import Damage
 from ..stream.results import Finished, Tally
+from ..stream.store.problems import Damage
 from .judging import arrival_of
 from .ledger import Ledger
 from .reading import Reading

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ..stream.columns import MILLISECOND, SECOND
+from ..stream.columns.rows import MILLISECOND, SECOND
 from ..stream.simulator import Job, Write, simulate
 from .capture import Capture
 from .config import Config

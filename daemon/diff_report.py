@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..stream.costs.comparison import Change, Comparison, Summary
-from ..stream.explanation import spell
+from ..stream.spikes.explanation import spell
 from . import terminal
 from .advice_report import counted
 from .text import printable

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..stream.engine import is_stream
-from ..stream.formats import framework
-from ..stream.formats.forms import form_of
-from ..stream.formats.unzip import plain_name
+from ..stream.formats.common.unzip import plain_name
+from ..stream.formats.framework import reader as framework
+from ..stream.formats.registry import form_of
 from .config import ConfigError
 from .layout import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
 from .loose_traces import traces_among

@@ -13,11 +13,11 @@ import msgspec
 
 from ..exporters.trace.excerpt import excerpt
 from ..exporters.views import View, spike_view
-from ..stream.baseline import MIN_STEPS, STEP
 from ..stream.costs.advice import Advice, advise_runs
 from ..stream.costs.pipeline import Shape
 from ..stream.costs.waste import measure_waste
-from ..stream.explanation import spell
+from ..stream.spikes.baseline import MIN_STEPS, STEP
+from ..stream.spikes.explanation import spell
 from .access import Client
 from .advice_report import advice_text
 from .analysis import Analysis

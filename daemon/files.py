@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..stream.imports import Access
+from ..stream.formats.importing.importer import Access
 from .discovery import Source
 from .layout import open_plain
 from .spread import spread

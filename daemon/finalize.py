@@ -15,7 +15,7 @@ import msgspec
 
 from ..exporters.manifest import Manifest, SourceFile
 from ..exporters.output import Output
-from ..stream.formats.unzip import is_zipped, plain_name
+from ..stream.formats.common.unzip import is_zipped, plain_name
 from .choices import options_of
 from .config import Config, ConfigError
 from .discovery import Source, require_outside_captures

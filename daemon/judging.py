@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..exporters.labels import Labels
 from ..exporters.series import Arrival, Series
-from ..stream.columns import SECOND
-from ..stream.monitor import Spike
+from ..stream.columns.rows import SECOND
 from ..stream.results import Finished
+from ..stream.spikes.monitor import Spike
 from .layout import head_of
 from .reading import Reading
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..stream.engine import is_stream
-from ..stream.formats.forms import form_of, rank_of
+from ..stream.formats.registry import form_of, rank_of
 
 RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
 OUTPUT = "ASCEND_PROFILER_OUTPUT"

@@ -6,7 +6,7 @@ import zlib
 from functools import lru_cache
 from pathlib import Path
 
-from ..stream.formats.unzip import is_zipped, plain_name
+from ..stream.formats.common.unzip import is_zipped, plain_name
 from .layout import head_of
 
 HEAD_BYTES = 32 << 10

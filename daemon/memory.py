@@ -5,8 +5,8 @@ import gc
 
 import numpy as np
 
-from ..stream.breakdown import cause_in_name
-from ..stream.op_types import kernel_type, range_kind
+from ..stream.spikes.breakdown import cause_in_name
+from ..stream.store.op_types import kernel_type, range_kind
 
 
 def keep_freed_memory() -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..stream.formats.unzip import plain_name
+from ..stream.formats.common.unzip import plain_name
 from .discovery import Source
 from .layout import listing_time
 from .text import text_of

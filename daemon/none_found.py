@@ -4,7 +4,7 @@ import os
 from itertools import islice
 from pathlib import Path
 
-from ..stream.formats.forms import FORMS
+from ..stream.formats.registry import FORMS
 from .own_output import MANIFEST, is_own_output
 
 NAMES_SHOWN = 8

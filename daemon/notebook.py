@@ -12,8 +12,8 @@ import numpy as np
 from ..exporters.columns import STEP_TYPES, Columns
 from ..exporters.kernel_columns import KERNEL_TYPES, kernel_columns
 from ..exporters.manifest import Manifest
-from ..stream.columns import Array, join, pick
-from ..stream.kernels import KERNEL, kernels
+from ..stream.columns.rows import Array, join, pick
+from ..stream.kernel_rows import KERNEL, kernels
 from .analysis import Analysis, find_captures
 from .config import Config, ConfigError, step_ranges
 from .discovery import Source

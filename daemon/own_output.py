@@ -6,7 +6,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from ..stream.formats.unzip import is_zipped
+from ..stream.formats.common.unzip import is_zipped
 from .layout import head_of
 
 MANIFEST = "manifest.json"

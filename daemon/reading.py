@@ -7,11 +7,11 @@ import msgspec
 
 from ..exporters.labels import Labels, RankInfo
 from ..exporters.manifest import Manifest, SourceFile, counts, extent
-from ..stream.columns import SECOND
+from ..stream.columns.rows import SECOND
 from ..stream.engine import Engine, Progress, Settings
 from ..stream.notes import notes
-from ..stream.problems import Damage
 from ..stream.results import Step
+from ..stream.store.problems import Damage
 from .config import Config
 from .discovery import Source
 from .disk import SpoolFiles

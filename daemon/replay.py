@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ..stream.columns import SECOND
+from ..stream.columns.rows import SECOND
 from ..stream.engine import Engine, Settings
-from ..stream.pacing import AT_STOP, Pacer
+from ..stream.replay_timing import AT_STOP, Pacer
 from .analysis import find_captures
 from .config import ConfigError
 from .discovery import Source, require_outside_captures

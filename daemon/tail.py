@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..stream.formats import forms, framework
-from ..stream.formats.form import Part
+from ..stream.formats import registry as forms
+from ..stream.formats.file_format import Part
+from ..stream.formats.framework import reader as framework
 from ..stream.formats.msprof import reader as msprof
 from .discovery import Source
 from .layout import head_of, is_input, listing, listing_time, open_plain

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import msgspec
 
-from ..stream.formats.documents import MAX_DOCUMENT_BYTES
+from ..stream.formats.common.documents import MAX_DOCUMENT_BYTES
 from ..stream.formats.msprof.control import Info
 from .discovery import Source
 from .layout import head_of

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args, get_type_hints
 
 import numpy as np
 
-from ..stream.columns import Array
+from ..stream.columns.rows import Array
 from ..stream.results import Step
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import msgspec
 
 from ..stream.engine import Engine
-from ..stream.problems import Problem
+from ..stream.store.problems import Problem
 
 FORMAT_VERSION = 1
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..stream.baseline import STEP
-from ..stream.columns import SECOND
+from ..stream.columns.rows import SECOND
 from ..stream.engine import FORMATS
+from ..stream.spikes.baseline import STEP
 from .activity import RunState
 from .exposition import escaped, heading, line_format, number
 from .labels import Labels, RankInfo

@@ -6,10 +6,10 @@ from itertools import count
 from statistics import median_low
 from typing import NamedTuple
 
-from ..stream.baseline import figures_of
-from ..stream.columns import SECOND
-from ..stream.monitor import Monitor, Spike
+from ..stream.columns.rows import SECOND
 from ..stream.results import PHASES, Finished, Step
+from ..stream.spikes.baseline import figures_of
+from ..stream.spikes.monitor import Monitor, Spike
 from .activity import Activity
 from .labels import Labels, RankInfo
 from .recent import LEAST_STEPS, Recent

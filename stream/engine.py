@@ -5,19 +5,20 @@ from typing import TypeAlias
 
 import msgspec
 
-from .columns import NEVER
-from .formats import forms, framework
-from .formats.framework import FrameworkReader
+from .columns.rows import NEVER
+from .columns.scratch import Spool
+from .formats import registry as forms
+from .formats.framework import reader as framework
+from .formats.framework.reader import FrameworkReader
+from .formats.importing.importer import Access, Imports
+from .formats.importing.sort_and_link import publish
 from .formats.msprof import reader as msprof
 from .formats.msprof.control import Info
 from .formats.msprof.reader import ProfReader
-from .imports import Access, Imports
-from .publishing import publish
 from .results import Finished, Tally
-from .spool import Spool
-from .steps import Steps
-from .store import Store
-from .unmarked import RunningTally, device_span, host_span
+from .steps.builder import Steps
+from .steps.unmarked import RunningTally, device_span, host_span
+from .store.store import Store
 
 FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in forms.FORMS), "control"
 

@@ -2,8 +2,8 @@
 
 from .engine import Engine
 from .formats.legacy.notes import legacy_notes
-from .op_types import name_hash
-from .steps import NO_CLOCK
+from .steps.builder import NO_CLOCK
+from .store.op_types import name_hash
 
 _SWITCHES = {
     "2.3": "set host_stack=True in Profiler()",

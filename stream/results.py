@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from .columns import Array, columns
+from .columns.rows import Array, columns
 
 PHASES = "compute", "communication", "bubble", "free"
 

@@ -15,8 +15,9 @@ import pytest
 from stepwatch.exporters.output import Options, Output
 from stepwatch.exporters.tables.communication import WRITERS
 from stepwatch.exporters.tables.step_windows import step_windows
-from stepwatch.stream import sorter, table
-from stepwatch.stream.columns import NEVER, NO_TIME
+from stepwatch.stream.columns import external_sort as sorter
+from stepwatch.stream.columns import table
+from stepwatch.stream.columns.rows import NEVER, NO_TIME
 from stepwatch.stream.simulator import Job
 from support.commands import Results, stepwatch
 from support.communication import assert_same, edited, finished, flat, varied, written

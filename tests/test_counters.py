@@ -9,8 +9,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from stepwatch.stream import table
-from stepwatch.stream.columns import NEVER, NO_TIME, TaskFlag, flagged, pick
+from stepwatch.stream.columns import table
+from stepwatch.stream.columns.rows import NEVER, NO_TIME, TaskFlag, flagged, pick
 from stepwatch.stream.simulator import Job
 from support.commands import Results, read_csv
 from support.communication import finished, records_in

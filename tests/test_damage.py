@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwatch.stream.problems import Damage
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.store.problems import Damage
 from support.engine import fed, figures, files_of, final_files, one_pass, simulated, steps_in
 from support.files import torch_range
 

@@ -10,8 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from stepwatch.daemon.cli import main
-from stepwatch.stream import step_links, table
+from stepwatch.stream.columns import table
 from stepwatch.stream.simulator import Fault, Job
+from stepwatch.stream.steps import step_links
 from support.commands import read_csv, stepwatch
 from support.costs import slower, write_changed_job
 from support.files import copy, write_job

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.stream.table import BLOCK_ROWS
+from stepwatch.stream.columns.table import BLOCK_ROWS
 from support.commands import Results, analyze
 from support.traces import load
 

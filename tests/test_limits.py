@@ -11,9 +11,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stepwatch.stream.columns import SPAN
+from stepwatch.stream.columns.rows import SPAN
+from stepwatch.stream.columns.table import BLOCK_ROWS, Table
 from stepwatch.stream.simulator import Job
-from stepwatch.stream.table import BLOCK_ROWS, Table
 from support.commands import stepwatch
 from support.engine import files_of, simulated
 from support.exports import KERNELS

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_simulator import write_rank
 
-from stepwatch.stream.problems import Damage
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.store.problems import Damage
 from support.commands import Results
 from support.engine import fed, final_files, one_pass
 from support.files import append, torch_range, write_files

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from test_simulator import write_rank
 
-from stepwatch.stream.columns import NEVER, NO_TIME, OpKind
+from stepwatch.stream.columns.rows import NEVER, NO_TIME, OpKind
 from stepwatch.stream.simulator import Job
 from support.commands import Results, read_csv
 from support.engine import files_in, one_pass

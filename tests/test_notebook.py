@@ -13,9 +13,9 @@ import pytest
 
 from stepwatch.daemon import DamageWarning, NoCapture, open_capture
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.stream import step_links
+from stepwatch.stream.columns.table import BLOCK_ROWS
 from stepwatch.stream.simulator import LAYOUTS, Job
-from stepwatch.stream.table import BLOCK_ROWS
+from stepwatch.stream.steps import step_links
 from support.commands import analyze
 from support.files import append, torch_range, write_files, write_job
 

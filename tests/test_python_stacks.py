@@ -5,9 +5,9 @@ import random
 import pytest
 from test_simulator import write_rank
 
-from stepwatch.stream.columns import OpKind
-from stepwatch.stream.problems import Damage
+from stepwatch.stream.columns.rows import OpKind
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.store.problems import Damage
 from support.commands import Results
 from support.engine import fed, files_in, one_pass
 from support.files import torch_range, write_files

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwatch.exporters.rendering import Number, Unless, microseconds, render
-from stepwatch.stream.formats.byte_slices import distinct_slices
-from stepwatch.stream.joins import by_start, map_distinct
+from stepwatch.stream.columns.joins import by_start, map_distinct
+from stepwatch.stream.formats.common.byte_slices import distinct_slices
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 near = st.builds(lambda power, by: 10**power + by, st.integers(0, 18), st.integers(-1, 1))

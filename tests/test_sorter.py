@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwatch.stream import sorter
-from stepwatch.stream.columns import columns, join
+from stepwatch.stream.columns import external_sort as sorter
+from stepwatch.stream.columns.rows import columns, join
 
 ROW = columns(i8="start place")
 

@@ -16,12 +16,12 @@ from stepwatch.exporters.labels import Labels
 from stepwatch.exporters.recent import Recent
 from stepwatch.exporters.series import Arrival, Series
 from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
-from stepwatch.stream.breakdown import Cause, gaps
-from stepwatch.stream.columns import OpKind, TaskFlag
-from stepwatch.stream.detector import Detector, SavedDetector
-from stepwatch.stream.op_types import collective_type, kernel_type
+from stepwatch.stream.columns.rows import OpKind, TaskFlag
 from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
 from stepwatch.stream.simulator import Fault, Job
+from stepwatch.stream.spikes.breakdown import Cause, gaps
+from stepwatch.stream.spikes.detector import Detector, SavedDetector
+from stepwatch.stream.store.op_types import collective_type, kernel_type
 from support.commands import Daemon, stepwatch
 from support.files import append, write_job
 from support.spikes import score, spikes_of

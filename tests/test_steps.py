@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from test_simulator import MODES
 
-from stepwatch.stream.columns import TaskFlag
+from stepwatch.stream.columns.rows import TaskFlag
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import LAYOUTS, Job
-from stepwatch.stream.window import MAX_BYTES, Window
+from stepwatch.stream.spikes.window import MAX_BYTES, Window
 from support.engine import figures, files_of, live, one_pass, progress_of, simulated
 
 BURSTY = {"kernel_ns": 4_000_000, "slice_bytes": 8192, "queue_records": 200, "steps": 8}

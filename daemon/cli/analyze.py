@@ -4,15 +4,7 @@ from typing import Any
 
 import click
 
-from ._options import (
-    EXISTING,
-    FOLDER,
-    config_from,
-    engine_options,
-    explained,
-    importing,
-    jobs_option,
-)
+from ._options import EXISTING, FOLDER, config_from, engine_options, explained, importing, jobs_option
 from ._signals import end_as_at_ctrl_c
 
 

@@ -3,9 +3,7 @@ from pathlib import Path
 import click
 
 from ..text import printable
-from ._options import (
-    explained,
-)
+from ._options import explained
 
 
 @click.command()

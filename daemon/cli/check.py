@@ -3,11 +3,7 @@ from typing import Any
 
 import click
 
-from ._options import (
-    explained,
-    run_config,
-    run_options,
-)
+from ._options import explained, run_config, run_options
 
 
 @click.command()

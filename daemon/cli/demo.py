@@ -1,12 +1,7 @@
 import click
 
 from ..config import Config
-from ._options import (
-    FOLDER,
-    explained,
-    finite,
-    listen_option,
-)
+from ._options import FOLDER, explained, finite, listen_option
 
 
 @click.command()

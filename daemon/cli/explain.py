@@ -4,13 +4,7 @@ from typing import Any
 
 import click
 
-from ._options import (
-    EXISTING,
-    config_from,
-    counter_mhz_option,
-    daemon_options,
-    explained,
-)
+from ._options import EXISTING, config_from, counter_mhz_option, daemon_options, explained
 
 
 @click.command()

@@ -3,12 +3,7 @@ from pathlib import Path
 import click
 
 from ..text import printable
-from ._options import (
-    EXISTING_FOLDER,
-    counter_mhz_option,
-    explained,
-    finite,
-)
+from ._options import EXISTING_FOLDER, counter_mhz_option, explained, finite
 
 
 @click.command()

@@ -2,12 +2,7 @@ from typing import Any
 
 import click
 
-from ._options import (
-    explained,
-    importing,
-    run_config,
-    run_options,
-)
+from ._options import explained, importing, run_config, run_options
 
 
 @click.command()

@@ -3,11 +3,7 @@ from pathlib import Path
 
 import click
 
-from ._options import (
-    config_from,
-    daemon_options,
-    explained,
-)
+from ._options import config_from, daemon_options, explained
 
 
 @click.command()

@@ -22,7 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...stream.columns import NEVER, NO_TIME, Array
+from ...stream.columns.rows import NEVER, NO_TIME, Array
 from ..disk import require_room, sync
 from ..version import VERSION
 from .layout import Partition

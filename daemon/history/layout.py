@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.columns import SECOND
+from ...stream.columns.rows import SECOND
 
 STEPS, SPIKES, KERNELS = "steps", "spikes", "kernels"
 DAY_NS = 86_400 * SECOND

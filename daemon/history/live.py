@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import inf
 
 from ...exporters.series import Series
-from ...stream.kernels import is_whole
+from ...stream.kernel_rows import is_whole
 from ...stream.results import Finished
 from ..config import Config
 from ..disk import MB, NoRoom, require_room

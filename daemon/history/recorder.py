@@ -12,11 +12,11 @@ import numpy as np
 
 from ...exporters.kernel_columns import kernel_columns
 from ...exporters.labels import RankInfo
-from ...stream.baseline import STEP
-from ...stream.joins import groups
-from ...stream.kernels import kernels
-from ...stream.monitor import Spike
+from ...stream.columns.joins import groups
+from ...stream.kernel_rows import kernels
 from ...stream.results import Finished
+from ...stream.spikes.baseline import STEP
+from ...stream.spikes.monitor import Spike
 from ..config import Config, ConfigError
 from ..discovery import require_outside_captures
 from ..disk import MB

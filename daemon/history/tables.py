@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ...exporters.columns import STEP_TYPES
 from ...exporters.kernel_columns import KERNEL_TYPES, Column
-from ...stream.columns import Array
-from ...stream.joins import Keyed
+from ...stream.columns.joins import Keyed
+from ...stream.columns.rows import Array
 from ...stream.results import PHASES
 from .layout import KERNELS, SPIKES, STEPS
 

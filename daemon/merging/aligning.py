@@ -14,8 +14,8 @@ from ...stream.alignment.clocks import Setting, solve
 from ...stream.alignment.links import Line, Linker
 from ...stream.alignment.meetings import Aligned, meet
 from ...stream.alignment.rows import ROW, Member, is_direct
-from ...stream.columns import SECOND, UNSET, Array, join, pick
-from ...stream.joins import map_distinct
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import SECOND, UNSET, Array, join, pick
 from ..config import ConfigError
 from ..text import text_of
 from .survey import TEXT_COLUMNS, Collectives, near

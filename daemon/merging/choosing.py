@@ -9,7 +9,7 @@ import numpy as np
 
 from ...exporters.merged.trace import DETAILS
 from ...exporters.output import Options
-from ...stream.columns import pick
+from ...stream.columns.rows import pick
 from ..disk import MB
 from .windows import Recording
 

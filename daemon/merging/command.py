@@ -16,8 +16,8 @@ from ...exporters.merged.table import CollectivesTable
 from ...exporters.merged.trace import DETAILS, MergedTrace, Place
 from ...exporters.trace.layers import DAY_NS
 from ...exporters.trace.parts import Part, Stretches
-from ...stream.columns import MILLISECOND
-from ...stream.formats.unzip import is_zipped
+from ...stream.columns.rows import MILLISECOND
+from ...stream.formats.common.unzip import is_zipped
 from ..analyze_command import say
 from ..choices import options_of
 from ..config import Config

@@ -13,10 +13,10 @@ from ...exporters.output import Options, Output
 from ...exporters.trace.layers import Layers
 from ...exporters.trace.parts import Stretches
 from ...stream.alignment.rows import ROW, role_of
-from ...stream.clock import EARLIEST_NS
-from ...stream.columns import NO_TIME, Array, column_at, convert, join, pick
-from ...stream.joins import distinct_values, map_distinct
-from ...stream.op_types import name_hash
+from ...stream.columns.joins import distinct_values, map_distinct
+from ...stream.columns.rows import NO_TIME, Array, column_at, convert, join, pick
+from ...stream.store.clock import EARLIEST_NS
+from ...stream.store.op_types import name_hash
 from ..analysis import Analysis
 from ..config import Config
 from ..discovery import Source

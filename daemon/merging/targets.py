@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...stream.formats.unzip import plain_name
+from ...stream.formats.common.unzip import plain_name
 from ..config import ConfigError
 from ..discovery import Source, require_outside_captures
 from ..layout import is_input

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from statistics import median
 
-from ...stream.columns import SECOND
+from ...stream.columns.rows import SECOND
 from ..naming import named
 from ..registry import Writer
 from ..text import text_of

@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ...stream.columns import SECOND
+from ...stream.columns.rows import SECOND
 from ..layout import open_plain
 from .forms import Form
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from ...stream.columns import SECOND
+from ...stream.columns.rows import SECOND
 from ...stream.results import Step
 from ..access import Client
 from ..capture import WEAK_SETTLE_SECONDS, State

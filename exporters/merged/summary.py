@@ -7,8 +7,8 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from ...stream.columns import Array
-from ...stream.joins import groups
+from ...stream.columns.joins import groups
+from ...stream.columns.rows import Array
 
 # A rank is called slow if its own delay is this share of the merged time, and stands out from the others'.
 SLOW_SHARE, SLOW_MEDIANS, SLOW_OF_WORST = 0.02, 3, 0.5

@@ -6,8 +6,8 @@ from typing import TextIO
 
 import numpy as np
 
-from ...stream.columns import Array
-from ...stream.op_types import collective_type
+from ...stream.columns.rows import Array
+from ...stream.store.op_types import collective_type
 from ..output import as_text
 from .summary import RankSummary
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from typing import IO, Any, NamedTuple
 
 from ...stream.alignment.links import Line
-from ...stream.columns import Array
-from ...stream.store import Store
-from ...stream.table import ALWAYS
+from ...stream.columns.rows import Array
+from ...stream.columns.table import ALWAYS
+from ...stream.store.store import Store
 from ..trace.events import Ends, Events, Process
 from ..trace.layers import LAYERS, PIDS_PER_LAYER, Layers
 from ..trace.parts import Part, within

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...stream.columns import pick
+from ...stream.columns.rows import pick
 from ..output import Output
 from .statistics import Statistics
 

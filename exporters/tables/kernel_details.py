@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ...stream.columns import (
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import (
     NEVER,
     NO_TIME,
     TASK,
@@ -19,12 +20,11 @@ from ...stream.columns import (
     join,
     pick,
 )
-from ...stream.counters import Counters
-from ...stream.joins import map_distinct
-from ...stream.links import launching_ops
-from ...stream.op_types import TENSOR_COLUMNS
-from ...stream.store import Store, Timeline
-from ...stream.table import slices
+from ...stream.columns.table import slices
+from ...stream.store.core_counters import Counters
+from ...stream.store.launch_origins import launching_ops
+from ...stream.store.op_types import TENSOR_COLUMNS
+from ...stream.store.store import Store, Timeline
 from ..output import MISSING, Output, cells
 from ..rendering import Number, Part, Unless, microseconds, render
 from .step_windows import Windows, step_windows

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...stream.columns import TaskFlag, flagged, pick
-from ...stream.op_types import kernel_type
+from ...stream.columns.rows import TaskFlag, flagged, pick
+from ...stream.store.op_types import kernel_type
 from ..output import MISSING, Output
 from .statistics import Statistics
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array, OpKind, TaskFlag, columns, convert, flagged, join, pick
-from ...stream.formats.op_range import SHAPES, STACK
-from ...stream.formats.record_shapes import RECORD_SHAPES
-from ...stream.joins import groups, innermost, map_distinct, parents
-from ...stream.links import origins
-from ...stream.sorter import Sorter
-from ...stream.store import Store
-from ...stream.table import BLOCK_ROWS, Table, slices
+from ...stream.columns.external_sort import Sorter
+from ...stream.columns.joins import groups, innermost, map_distinct, parents
+from ...stream.columns.rows import NEVER, NO_TIME, Array, OpKind, TaskFlag, columns, convert, flagged, join, pick
+from ...stream.columns.table import BLOCK_ROWS, Table, slices
+from ...stream.formats.framework.op_range import SHAPES, STACK
+from ...stream.formats.framework.record_shapes import RECORD_SHAPES
+from ...stream.store.launch_origins import origins
+from ...stream.store.store import Store
 from ..output import Output, cells
 from ..rendering import microseconds, render
 

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterator
 from itertools import islice
 
+from ...stream.formats.common.unzip import plain_name
 from ...stream.formats.exports.summaries import SUMMARIES
-from ...stream.formats.form import File
-from ...stream.formats.unzip import plain_name
+from ...stream.formats.file_format import File
 from ..output import Output, as_text
 
 BATCH_ROWS = 8192

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...stream.columns import NEVER, Array
-from ...stream.joins import map_distinct
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import NEVER, Array
 
 Label = tuple[str, str]
 

@@ -8,9 +8,9 @@ from typing import TextIO
 
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array, pick
-from ...stream.intervals import Intervals
-from ...stream.joins import map_distinct
+from ...stream.columns.intervals import Intervals
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import NEVER, NO_TIME, Array, pick
 from ..output import Output
 from ..overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
 from .step_windows import Windows, step_windows

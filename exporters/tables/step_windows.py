@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array, pick
+from ...stream.columns.rows import NEVER, NO_TIME, Array, pick
 from ...stream.engine import Engine
 
 

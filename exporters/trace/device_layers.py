@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged, pick
-from ...stream.joins import groups, map_distinct
-from ...stream.links import launching_ops
+from ...stream.columns.joins import groups, map_distinct
+from ...stream.columns.rows import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged, pick
+from ...stream.columns.table import Spans, Table
 from ...stream.results import PHASES
-from ...stream.store import Store, Timeline, lead_of
-from ...stream.table import Spans, Table
+from ...stream.store.launch_origins import launching_ops
+from ...stream.store.store import Store, Timeline, lead_of
 from ..overlap import TRACKS, overlap_tracks
 from ..rendering import Number, Part
 from .events import Process, encode, members

@@ -6,9 +6,9 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from ...stream.columns import Array, pick
-from ...stream.joins import groups
-from ...stream.table import ALWAYS, Spans
+from ...stream.columns.joins import groups
+from ...stream.columns.rows import Array, pick
+from ...stream.columns.table import ALWAYS, Spans
 from ..rendering import Number, Part, Unless, microseconds, render
 from .lanes import Lanes
 from .parts import within

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...stream.columns import Array, TaskFlag, flagged, pick
-from ...stream.joins import by_start
+from ...stream.columns.joins import by_start
+from ...stream.columns.rows import Array, TaskFlag, flagged, pick
 from ...stream.results import Finished, Links
 from .events import Events, Process
 from .layers import DAY_NS, PIDS_PER_LAYER

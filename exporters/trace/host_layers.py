@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...stream.columns import Array, OpKind, column_at, pick
-from ...stream.joins import map_distinct
-from ...stream.links import senders_of
-from ...stream.store import Store
-from ...stream.table import Spans
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import Array, OpKind, column_at, pick
+from ...stream.columns.table import Spans
+from ...stream.store.launch_origins import senders_of
+from ...stream.store.store import Store
 from ..rendering import Number, each_line
 from .events import FIRST_EXTRA_THREAD, Process, encode
 from .scopes import Scopes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...stream.columns import Array
+from ...stream.columns.rows import Array
 
 MAX_LANES = 256
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
-from ...stream.clock import Clock
-from ...stream.columns import NEVER, SECOND, Array
-from ...stream.table import Spans
+from ...stream.columns.rows import NEVER, SECOND, Array
+from ...stream.columns.table import Spans
+from ...stream.store.clock import Clock
 from ..output import Output
 from .device_layers import DeviceLayers, Hosts
 from .events import Events, Process

@@ -5,10 +5,10 @@ from itertools import chain
 
 import numpy as np
 
-from ...stream.columns import Array, pick
-from ...stream.joins import groups
-from ...stream.memory import MB, TOTALS, Pool
-from ...stream.store import Store
+from ...stream.columns.joins import groups
+from ...stream.columns.rows import Array, pick
+from ...stream.store.memory_tables import MB, TOTALS, Pool
+from ...stream.store.store import Store
 from .events import Process
 
 

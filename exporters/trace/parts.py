@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.columns import NEVER, NO_TIME, Array
-from ...stream.steps import STEP
-from ...stream.table import Spans, Table
+from ...stream.columns.rows import NEVER, NO_TIME, Array
+from ...stream.columns.table import Spans, Table
+from ...stream.steps.builder import STEP
 from ..output import Output
 
 

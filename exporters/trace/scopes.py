@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...stream.columns import NO_TIME, Array
-from ...stream.joins import map_distinct
-from ...stream.strings import Strings
+from ...stream.columns.joins import map_distinct
+from ...stream.columns.rows import NO_TIME, Array
+from ...stream.columns.strings import Strings
 from .events import Process
 
 ROOTS = "Default", "Gradients", "recompute_Default"

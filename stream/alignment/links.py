@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import Array
+from ..columns.rows import Array
 from .pairing import MAX_DRIFT, NOISE_NS, PROBE_ROWS, SLACK_NS, Guess, guess, pairs
 from .rows import Member, Role, by_group, is_direct, neighbours
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import NEVER, NO_TIME, Array, columns
-from ..joins import groups
+from ..columns.joins import groups
+from ..columns.rows import NEVER, NO_TIME, Array, columns
 from .links import Link
 from .pairing import SLACK_NS, pairs
 from .rows import Member, Role, by_group, is_direct, neighbours

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import MILLISECOND, NEVER, SECOND, Array, columns
-from ..joins import groups
+from ..columns.joins import groups
+from ..columns.rows import MILLISECOND, NEVER, SECOND, Array, columns
 from .rows import Role, is_direct
 
 MAX_DRIFT = 1e-4  # between two hosts' counters, whose crystals are commonly rated at 50 ppm

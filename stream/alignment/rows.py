@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import Array, columns
-from ..joins import groups
-from ..op_types import collective_type
+from ..columns.joins import groups
+from ..columns.rows import Array, columns
+from ..store.op_types import collective_type
 
 # `member` is a place in the list of members. `step` is -1 outside the steps. Texts are ids that all members share.
 # Rows can only meet within a `group`, which is the `group_name` if there is one.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..baseline import STEP
-from ..breakdown import Cause
-from ..explanation import spell
+from ..spikes.baseline import STEP
+from ..spikes.breakdown import Cause
+from ..spikes.explanation import spell
 from .pipeline import Pipeline, Shape, pipeline_of
 from .totals import BETWEEN, DATA_WAIT, OVERLAPPED, Kind, Rank, Totals
 from .waste import GET_NEXT, QUEUED, SMALL_BYTES

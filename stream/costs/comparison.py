@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..baseline import STEP
-from ..explanation import spell
-from ..op_types import OTHER
+from ..spikes.baseline import STEP
+from ..spikes.explanation import spell
+from ..store.op_types import OTHER
 from .totals import BETWEEN, MAX_NAMES, Kind, Rank, Totals
 
 SAME_WORK_SHARE = 0.05  # by which the kernel counts of two captures without marks may differ

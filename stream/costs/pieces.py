@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..columns import NO_TIME, Array, TaskFlag, convert, flagged, join, pick
+from ..columns.rows import NO_TIME, Array, TaskFlag, convert, flagged, join, pick
+from ..columns.table import slices
 from ..engine import Engine
 from ..results import HOST_RANGE, LINK, Finished, Links
-from ..step_links import host_ranges, link_rows, names_in
-from ..store import Store, Timeline
-from ..table import slices
+from ..steps.step_links import host_ranges, link_rows, names_in
+from ..store.store import Store, Timeline
 
 
 def pieces_of(engine: Engine, finished: Finished, place: int) -> Iterator[Links]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..baseline import STEP
+from ..spikes.baseline import STEP
 from .totals import Kind, Rank
 
 MOST_STAGES = 256  # that are tried

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from math import sqrt
 from typing import NamedTuple, TypeAlias
 
-from ..baseline import STEP
-from ..op_types import OTHER
 from ..results import Finished, Links, Step
+from ..spikes.baseline import STEP
+from ..store.op_types import OTHER
 
 MAX_NAMES = 4000  # of one kind on one rank; any more count as `other`
 BETWEEN = "between steps"

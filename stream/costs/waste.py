@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..breakdown import Cause, collective_totals, covered, gaps, type_keys
-from ..columns import MILLISECOND, NO_TIME, Array, OpKind, TaskFlag, flagged, pick
-from ..op_types import collective_type, range_kind
+from ..columns.rows import MILLISECOND, NO_TIME, Array, OpKind, TaskFlag, flagged, pick
 from ..results import ON_AI_CPU, Links, Step
+from ..spikes.breakdown import Cause, collective_totals, covered, gaps, type_keys
+from ..store.op_types import collective_type, range_kind
 from .totals import Costs, Kind
 from .work import costs_by
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..breakdown import UNTRACED, collective_totals, covered, sums_by, type_keys
-from ..columns import Array, TaskFlag, flagged, pick
-from ..joins import by_start, groups, parents
-from ..op_types import kernel_type, range_kind
+from ..columns.joins import by_start, groups, parents
+from ..columns.rows import Array, TaskFlag, flagged, pick
 from ..results import Links, Step
+from ..spikes.breakdown import UNTRACED, collective_totals, covered, sums_by, type_keys
+from ..store.op_types import kernel_type, range_kind
 from .totals import Costs, Kind
 
 UNLINKED = "(no op is linked)"

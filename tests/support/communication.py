@@ -9,8 +9,8 @@ from random import Random
 import pytest
 
 from stepwatch.stream.engine import Engine, is_stream
-from stepwatch.stream.imports import Access
-from stepwatch.stream.op_types import name_hash
+from stepwatch.stream.formats.importing.importer import Access
+from stepwatch.stream.store.op_types import name_hash
 
 FILES = "communication", "communication_matrix"
 UNSET = 0xFFFFFFFF

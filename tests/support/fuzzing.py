@@ -16,9 +16,9 @@ from random import Random
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
 from stepwatch.stream.engine import is_stream
-from stepwatch.stream.formats import framework
-from stepwatch.stream.formats.forms import form_of
+from stepwatch.stream.formats.framework import reader as framework
 from stepwatch.stream.formats.msprof import reader as msprof
+from stepwatch.stream.formats.registry import form_of
 from stepwatch.stream.simulator import LAYOUTS, Job
 from support import legacy, memory
 from support.engine import files_of, final_files, one_pass, simulated

@@ -9,9 +9,9 @@ from random import Random
 from statistics import median
 
 from stepwatch.stream.engine import Engine, Settings
-from stepwatch.stream.monitor import Monitor
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import Fault, TrueStep, simulate
+from stepwatch.stream.spikes.monitor import Monitor
 
 FIRST_LINES = {"slow": "kernels ran slower", "bubble": "Pipeline bubble grew", "stall": "waiting for data"}
 WARM_UP = 30

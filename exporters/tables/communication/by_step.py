@@ -6,7 +6,7 @@ from typing import IO, TypeAlias
 import msgspec
 import numpy as np
 
-from ....stream.columns import NEVER, NO_TIME
+from ....stream.columns.rows import NEVER, NO_TIME
 from ...output import Output
 from ..step_windows import step_windows
 from .operators import Operator, operators

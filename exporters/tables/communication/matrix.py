@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from ....stream.columns import UNSET, columns
-from ....stream.sorter import BATCH_ROWS, Sorter
+from ....stream.columns.external_sort import BATCH_ROWS, Sorter
+from ....stream.columns.rows import UNSET, columns
 from ...output import Output
 from .by_step import BANDWIDTH, MILLION, SIZE, TIME, Members, ratio, write_by_step
 from .operators import Action, Operator

@@ -4,13 +4,13 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from ....stream.columns import Array, TaskFlag, flagged, pick
+from ....stream.columns.intervals import Intervals
+from ....stream.columns.joins import map_distinct
+from ....stream.columns.rows import Array, TaskFlag, flagged, pick
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
-from ....stream.intervals import Intervals
-from ....stream.joins import map_distinct
-from ....stream.occupancy import occupancy
-from ....stream.store import Timeline
+from ....stream.steps.phases import occupancy
+from ....stream.store.store import Timeline
 from ...output import Output
 from .selection import MS, file_number
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from ....stream.columns import Array, OpKind, pick
-from ....stream.formats.op_range import CUSTOM
-from ....stream.joins import map_distinct
+from ....stream.columns.joins import map_distinct
+from ....stream.columns.rows import Array, OpKind, pick
+from ....stream.formats.framework.op_range import CUSTOM
 from ...output import MISSING, Output
 from .selection import US
 from .totals import add_up

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ....stream.columns import Array, columns, convert, pick
+from ....stream.columns.external_sort import Sorter
+from ....stream.columns.joins import groups, map_distinct
+from ....stream.columns.rows import Array, columns, convert, pick
+from ....stream.columns.table import Table
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Activity, Gpu
 from ....stream.formats.legacy.op_names import short_name, type_in
-from ....stream.joins import groups, map_distinct
-from ....stream.links import mark_at
-from ....stream.op_types import kernel_type
-from ....stream.sorter import Sorter
-from ....stream.table import Table
+from ....stream.store.launch_origins import mark_at
+from ....stream.store.op_types import kernel_type
 from ...output import Output
 from .selection import MS, US, ascend_devices, chosen, file_number, kernels
 from .totals import add_up, regroup

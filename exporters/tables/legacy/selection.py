@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Iterator
 
-from ....stream.columns import Array, TaskFlag, flagged, pick
+from ....stream.columns.joins import map_distinct
+from ....stream.columns.rows import Array, TaskFlag, flagged, pick
+from ....stream.columns.table import Table
 from ....stream.formats.legacy.devices import AI_CPU
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
-from ....stream.joins import map_distinct
-from ....stream.table import Table
 from ...output import Output
 from .totals import Total, add_up
 

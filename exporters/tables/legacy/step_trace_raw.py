@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ....stream.columns import NO_TIME, Array, pick
+from ....stream.columns.rows import NO_TIME, Array, pick
 from ....stream.formats.legacy.devices import TICK_NS
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.step_points import BATCH_STEPS, StepPoints

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 
-from ....stream.columns import Array
+from ....stream.columns.rows import Array
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
 from ...output import Output

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ....stream.columns import NEVER, Array
+from ....stream.columns.rows import NEVER, Array
 
 K = TypeVar("K", bound=Hashable)
 

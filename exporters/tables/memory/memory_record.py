@@ -5,9 +5,9 @@ from itertools import chain
 
 import numpy as np
 
-from ....stream.columns import Array, join, pick
-from ....stream.joins import groups
-from ....stream.memory import MB, MINDSPORE_MB, RECORD, TOTALS, Pool, blank
+from ....stream.columns.joins import groups
+from ....stream.columns.rows import Array, join, pick
+from ....stream.store.memory_tables import MB, MINDSPORE_MB, RECORD, TOTALS, Pool, blank
 from ...output import Output
 from .spelling import Spelling
 

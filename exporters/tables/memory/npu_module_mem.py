@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ....stream.columns import pick
-from ....stream.memory import KB, MB
+from ....stream.columns.rows import pick
+from ....stream.store.memory_tables import KB, MB
 from ...output import Output
 from .spelling import Spelling
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....stream.columns import NEVER, pick
+from ....stream.columns.rows import NEVER, pick
 from ....stream.formats.memory.lifetimes import allocations
-from ....stream.memory import GE_PREFIX, KB, MB, TOTALS, Pool
+from ....stream.store.memory_tables import GE_PREFIX, KB, MB, TOTALS, Pool
 from ...output import Output
 from .spelling import Spelling
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import IO
 
-from ....stream.columns import NEVER, Array
-from ....stream.joins import map_distinct
-from ....stream.memory import CPU
+from ....stream.columns.joins import map_distinct
+from ....stream.columns.rows import NEVER, Array
+from ....stream.store.memory_tables import CPU
 from ...output import MISSING, Output, cells
 from ...rendering import Number, Part, Unless, microseconds, render
 

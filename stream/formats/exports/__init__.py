@@ -1,6 +1,6 @@
 """What the vendors' analysers export, richest first."""
 
-from ..form import MEMORY, TIMELINE, Form, Part
+from ..file_format import MEMORY, TIMELINE, Form, Part
 from .database import read_database
 from .iteration_table import read_iterations
 from .kernel_table import read_kernels, read_preparing

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from ...columns import MARK, Array, convert
-from ...joins import map_distinct
-from ...sorter import Sorter
-from ...staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ...table import Table
-from ..form import Part, device_in
+from ...columns.external_sort import Sorter
+from ...columns.joins import map_distinct
+from ...columns.rows import MARK, Array, convert
+from ...columns.table import Table
+from ..file_format import Part, device_in
+from ..staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .events import LAUNCH_ARROWS, Lane, Sort, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
 from .rows import classify_collectives, describe_collective, group_of, task_flags

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ...problems import TOO_DEEP, Damage
+from ...store.problems import TOO_DEEP, Damage
 
 MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_HEADER_BYTES = 16 << 20

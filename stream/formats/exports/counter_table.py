@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...counters import MAX_COUNTERS
-from ...joins import groups
-from ..form import Target
-from ..sql import Tables
+from ...columns.joins import groups
+from ...store.core_counters import MAX_COUNTERS
+from ..common.sql import Tables
+from ..file_format import Target
 
 _TABLE = "TASK_PMU_INFO"
 _RENAMED = {"aic_total_time": "aicore_time", "aiv_total_time": "aiv_time"}

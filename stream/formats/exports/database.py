@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...problems import Damage
-from ..form import Database, Part, Target
+from ...store.problems import Damage
+from ..common.sql import Tables
+from ..file_format import Database, Part, Target
 from ..memory.database import read_database as read_memory
-from ..sql import Tables
 from .device_tables import read_device
 from .framework_tables import read_framework
 

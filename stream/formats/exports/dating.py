@@ -1,7 +1,7 @@
 """Exports up to 2023 count from the host's boot, and not from the Unix epoch."""
 
-from ...clock import EARLIEST_NS
-from ..form import Target, device_in
+from ...store.clock import EARLIEST_NS
+from ..file_format import Target, device_in
 
 
 def shift(target: Target, path: str, time: int) -> int | None:

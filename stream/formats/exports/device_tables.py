@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import NO_TIME, TRANSFER, UNSET, Array, TaskFlag, convert, pick
-from ...joins import groups, map_distinct
-from ...op_types import TENSOR_COLUMNS, kernel_flags
-from ...sorter import Sorter
-from ...staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ..form import Target
+from ...columns.external_sort import Sorter
+from ...columns.joins import groups, map_distinct
+from ...columns.rows import NO_TIME, TRANSFER, UNSET, Array, TaskFlag, convert, pick
+from ...store.op_types import TENSOR_COLUMNS, kernel_flags
+from ..common.csv_text import MISSING
+from ..common.sql import Tables
+from ..file_format import Target
 from ..msprof.vocabulary import LEVELS
-from ..sql import Tables
-from ..text import MISSING
+from ..staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .counter_table import read_counters
 from .rows import classify_collectives, describe_collective, runs_on_core, task_flags
 

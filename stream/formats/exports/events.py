@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 from msgspec import Raw, field
 
-from ...columns import NEVER, NO_TIME, UNSET, Array, columns, join
-from ...problems import TooLarge
-from ...strings import Strings
-from ..op_range import FLOPS, MODULES, SCALARS, SHAPES, STACK, TYPES
-from ..text import fixed_point, scaled
+from ...columns.rows import NEVER, NO_TIME, UNSET, Array, columns, join
+from ...columns.strings import Strings
+from ...store.problems import TooLarge
+from ..common.csv_text import fixed_point, scaled
+from ..framework.op_range import FLOPS, MODULES, SCALARS, SHAPES, STACK, TYPES
 
 MAX_LANES = 1 << 18
 MAX_FILE_LANES = 1 << 14

@@ -5,13 +5,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...columns import OP, UNSET, Array, OpKind, convert, pick
-from ...joins import map_distinct
-from ...sorter import Sorter
-from ...table import Table
-from ..form import Target
-from ..op_range import SHAPES, STACK, TYPES
-from ..sql import Tables
+from ...columns.external_sort import Sorter
+from ...columns.joins import map_distinct
+from ...columns.rows import OP, UNSET, Array, OpKind, convert, pick
+from ...columns.table import Table
+from ..common.sql import Tables
+from ..file_format import Target
+from ..framework.op_range import SHAPES, STACK, TYPES
 from .events import as_recorded
 from .rows import classify_ops
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ...columns import OP, SPAN, Array, OpKind
-from ...sorter import Sorter
-from ...staging import ARROW
-from ..form import Part
+from ...columns.external_sort import Sorter
+from ...columns.rows import OP, SPAN, Array, OpKind
+from ..file_format import Part
+from ..staging import ARROW
 from .events import HANDOFF_ARROWS, Lane, Sort
 from .lanes import Handler, Lanes, on_thread
 from .rows import classify_ops

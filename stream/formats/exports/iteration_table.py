@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import MARK, NEVER, NO_TIME, Array, join, pick
-from ...joins import groups
-from ..form import File, Target, device_in
-from ..text import Csv
+from ...columns.joins import groups
+from ...columns.rows import MARK, NEVER, NO_TIME, Array, join, pick
+from ..common.csv_text import Csv
+from ..file_format import File, Target, device_in
 from . import dating
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import MARK, NEVER, NO_TIME, TASK, UNSET, Array, convert, pick
-from ...joins import groups, map_distinct
-from ...op_types import TENSOR_COLUMNS, kernel_flags
-from ...staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ..form import File, Part, Target, device_in
-from ..text import MISSING, Csv, Rows, plain
+from ...columns.joins import groups, map_distinct
+from ...columns.rows import MARK, NEVER, NO_TIME, TASK, UNSET, Array, convert, pick
+from ...store.op_types import TENSOR_COLUMNS, kernel_flags
+from ..common.csv_text import MISSING, Csv, Rows, plain
+from ..file_format import File, Part, Target, device_in
+from ..staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from . import dating
 from .rows import classify_collectives, group_of
 

@@ -6,13 +6,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from ...columns import SPAN, Array, TaskFlag, column_at, convert, pick
-from ...joins import Keyed, innermost, map_distinct
-from ...op_types import is_pipeline
-from ...sorter import Sorter
-from ...staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ...table import Table
-from ..form import Part
+from ...columns.external_sort import Sorter
+from ...columns.joins import Keyed, innermost, map_distinct
+from ...columns.rows import SPAN, Array, TaskFlag, column_at, convert, pick
+from ...columns.table import Table
+from ...store.op_types import is_pipeline
+from ..file_format import Part
+from ..staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .events import EVENT, Lane, Sort, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
 

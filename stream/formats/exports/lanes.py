@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...columns import UNSET, Array, convert
-from ...staging import StagedDevice
-from ..form import Part, Target
+from ...columns.rows import UNSET, Array, convert
+from ..file_format import Part, Target
+from ..staging import StagedDevice
 from .events import Columns, Lane, Sort, number_in
 
 Handler: TypeAlias = Callable[[Array], None]  # takes rows of EVENT, all of one lane

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...columns import Array, OpKind, TaskFlag
-from ...joins import map_distinct
-from ...op_types import is_pipeline, kernel_flags, name_hash, range_meaning
-from ...store import Store
-from ...strings import Strings
+from ...columns.joins import map_distinct
+from ...columns.rows import Array, OpKind, TaskFlag
+from ...columns.strings import Strings
+from ...store.op_types import is_pipeline, kernel_flags, name_hash, range_meaning
+from ...store.store import Store
 from ..msprof.vocabulary import AI_CORE_WORK, HCCL_DATA_TYPES, HCCL_ELEMENT_BYTES
 
 GROUPS = "groups"  # in `store.extras`: each group's id by its last three digits

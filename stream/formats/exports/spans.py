@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import Array
-from ...joins import distinct_values, map_distinct
-from ...strings import Strings
+from ...columns.joins import distinct_values, map_distinct
+from ...columns.rows import Array
+from ...columns.strings import Strings
 from .events import Columns, Lane, Sort
 
 

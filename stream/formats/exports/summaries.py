@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..form import File, Target
+from ..file_format import File, Target
 from .rows import GROUPS
 
 SUMMARIES = "summaries"  # in `store.extras`: the files

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from ...clock import EARLIEST_NS
-from ...columns import NEVER, NO_TIME, Array, join, pick
-from ...joins import groups, map_distinct
-from ...problems import Damage, TooLarge
-from ...store import Store
-from ...table import Table
-from ..form import Part, Reader, Spread, Target
+from ...columns.joins import groups, map_distinct
+from ...columns.rows import NEVER, NO_TIME, Array, join, pick
+from ...columns.table import Table
+from ...store.clock import EARLIEST_NS
+from ...store.problems import Damage, TooLarge
+from ...store.store import Store
+from ..file_format import Part, Reader, Spread, Target
 from . import dating
 from .ascend_lanes import AscendLanes
 from .chrome import EventSplitter, whole_events

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import NO_TIME, TRANSFER, Array, convert
-from ...joins import groups
-from ...publishing import in_order
-from ...sorter import Sorter
-from ...table import BLOCK_ROWS, Table
+from ...columns.external_sort import Sorter
+from ...columns.joins import groups
+from ...columns.rows import NO_TIME, TRANSFER, Array, convert
+from ...columns.table import BLOCK_ROWS, Table
+from ..importing.sort_and_link import in_order
 from .events import Lane, number_in
 from .lanes import Lanes, thread_of
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..form import Form, Part
+from ..file_format import Form, Part
 from . import (
     ai_cpu,
     analysed,

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import Array, column_at, pick
-from ...problems import Damage
-from ..form import File, Target
+from ...columns.rows import Array, column_at, pick
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ..common.sliced_files import SUFFIX, Slices, streams
+from ..file_format import File, Target
 from ..msprof.records import layout
-from ..slices import SUFFIX, Slices, streams
 from .descriptions import Descriptions
 from .devices import AI_CPU, COMPUTING, Device, counter_clock, new_tasks
 from .findings import found

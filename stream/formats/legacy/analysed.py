@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ...columns import MILLISECOND, NO_TIME, UNSET, Array, pick
-from ..form import File, Part, Target
-from ..text import Csv, Rows
+from ...columns.rows import MILLISECOND, NO_TIME, UNSET, Array, pick
+from ..common.csv_text import Csv, Rows
+from ..file_format import File, Part, Target
 from .ai_cpu import Figures, add_runs
 from .descriptions import tensor_columns
 from .devices import AI_CORE, MAX_TIME, TICK_NS, Device, is_unix, new_tasks, note_rank

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...columns import Array, columns, join
-from ...joins import Keyed, map_distinct
-from ..form import File, Target
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import Array, columns, join
+from ..common.sliced_files import SUFFIX, Slices, streams
+from ..file_format import File, Target
 from ..msprof.records import layout
 from ..msprof.tensors import ENTRY, Tensors
 from ..msprof.vocabulary import DATA_TYPES, FORMATS, spell
-from ..slices import SUFFIX, Slices, streams
 from .findings import kept
 
 FILES = rf"Framework\.(?:[\w.]*(?:task_desc_info|graph_desc_info|point)|hash_dic|tensor_data_info){SUFFIX}"

@@ -6,12 +6,12 @@ from itertools import islice
 
 import numpy as np
 
-from ...columns import columns
-from ...store import Store
-from ...table import Table
-from ..form import File, Target
-from ..slices import SUFFIX, streams
-from ..text import BATCH_ROWS, Lines
+from ...columns.rows import columns
+from ...columns.table import Table
+from ...store.store import Store
+from ..common.csv_text import BATCH_ROWS, Lines
+from ..common.sliced_files import SUFFIX, streams
+from ..file_format import File, Target
 from .findings import kept
 
 FILES = rf"DATA_PREPROCESS\.(?:dev\.)?AICPUMI{SUFFIX}|minddata_aicpu_(?P<rank>[0-9]{{1,9}})\.txt"

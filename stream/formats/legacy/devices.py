@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...clock import EARLIEST_NS, Clock
-from ...columns import NO_TIME, UNSET, Array, TaskFlag, flagged, pick
-from ...joins import map_distinct
-from ...op_types import is_pipeline
-from ...staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from ..form import File, Target
+from ...columns.joins import map_distinct
+from ...columns.rows import NO_TIME, UNSET, Array, TaskFlag, flagged, pick
+from ...store.clock import EARLIEST_NS, Clock
+from ...store.op_types import is_pipeline
+from ..file_format import File, Target
+from ..staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .findings import kept
 from .op_names import is_communication, is_control, short_name, type_in
 

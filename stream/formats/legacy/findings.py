@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...store import Store
+from ...store.store import Store
 
 T = TypeVar("T")
 

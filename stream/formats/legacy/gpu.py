@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import NO_TIME, OP, SECOND, Array, OpKind, TaskFlag, column_at, columns, convert, pick
-from ...joins import Keyed, map_distinct
-from ...sorter import Sorter
-from ...store import Store
-from ...table import Table
-from ..form import File, Target
-from ..op_range import SHAPES
-from ..text import BATCH_ROWS, Csv, Lines
+from ...columns.external_sort import Sorter
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import NO_TIME, OP, SECOND, Array, OpKind, TaskFlag, column_at, columns, convert, pick
+from ...columns.table import Table
+from ...store.store import Store
+from ..common.csv_text import BATCH_ROWS, Csv, Lines
+from ..file_format import File, Target
+from ..framework.op_range import SHAPES
 from .devices import COMPUTING, MAX_TIME, Device, new_tasks, note_rank
 from .findings import kept
 from .op_names import is_communication, short_name, type_in

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ...columns import SPAN
-from ...table import Table
-from ..form import File, Target
-from ..text import Lines
+from ...columns.rows import SPAN
+from ...columns.table import Table
+from ..common.csv_text import Lines
+from ..file_format import File, Target
 from .devices import MAX_TIME
 
 FILES = r"start_time_(?P<rank>[0-9]{1,9})\.txt"

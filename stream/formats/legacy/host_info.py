@@ -6,14 +6,14 @@ from itertools import chain
 
 import numpy as np
 
-from ...columns import OP, Array, column_at, columns, convert, pick
-from ...joins import Keyed, map_distinct
-from ...op_types import range_meaning
-from ...sorter import Sorter
-from ...table import Table
-from ..form import File, Target
-from ..op_range import CUSTOM
-from ..text import Csv, Rows
+from ...columns.external_sort import Sorter
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import OP, Array, column_at, columns, convert, pick
+from ...columns.table import Table
+from ...store.op_types import range_meaning
+from ..common.csv_text import Csv, Rows
+from ..file_format import File, Target
+from ..framework.op_range import CUSTOM
 from .devices import MAX_TIME
 
 FILES = r"host_info_(?P<rank>[0-9]{1,9})\.csv"

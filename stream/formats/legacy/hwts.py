@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import TASK, Array, column_at, pick
-from ...problems import Damage, Problems
-from ...table import Table
-from ..form import File, Target
+from ...columns.rows import TASK, Array, column_at, pick
+from ...columns.table import Table
+from ...store.problems import Damage, Problems
+from ..common.sliced_files import SUFFIX, Slices, streams
+from ..file_format import File, Target
 from ..msprof import reader as msprof
 from ..msprof.task_log import TaskLog
-from ..slices import SUFFIX, Slices, streams
 from .devices import AI_CORE, AI_CPU, Device, counter_clock, new_tasks
 from .task_ids import ID_MASK, TaskIds
 

@@ -1,7 +1,7 @@
 """Why one of these captures gives fewer figures than it could."""
 
-from ...columns import NO_TIME
-from ...store import Store
+from ...columns.rows import NO_TIME
+from ...store.store import Store
 from .descriptions import Descriptions
 from .devices import Coverage
 from .findings import found

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import msgspec
 
-from ...problems import TOO_DEEP, Damage
-from ..form import File, Target
-from ..text import BATCH_ROWS, Lines
+from ...store.problems import TOO_DEEP, Damage
+from ..common.csv_text import BATCH_ROWS, Lines
+from ..file_format import File, Target
 from .devices import note_rank
 from .findings import kept
 from .op_names import short_name

@@ -5,11 +5,11 @@ from itertools import chain
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import OP, Array, OpKind, convert, join
-from ...problems import Damage
-from ..form import File, Target
-from ..text import Lines
+from ...columns.rows import OP, Array, OpKind, convert, join
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ..common.csv_text import Lines
+from ..file_format import File, Target
 from .devices import TICK_NS, is_unix, note_rank
 from .findings import found
 from .gpu import Gpu

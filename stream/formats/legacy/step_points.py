@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import MARK, NO_TIME, Array, columns, convert
-from ...store import Store
-from ...table import Table
-from ..form import Target
+from ...columns.rows import MARK, NO_TIME, Array, columns, convert
+from ...columns.table import Table
+from ...store.store import Store
+from ..file_format import Target
 from .devices import MAX_TIME, Device
 from .findings import kept
 from .op_names import short_name

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...columns import Array, column_at
-from ...joins import Keyed, groups
-from ..form import Target
+from ...columns.joins import Keyed, groups
+from ...columns.rows import Array, column_at
+from ..file_format import Target
 from .descriptions import ANY_STREAM, DESCRIPTION, Descriptions
 from .findings import kept
 

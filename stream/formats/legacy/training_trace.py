@@ -5,10 +5,10 @@ from itertools import repeat
 
 import numpy as np
 
-from ...problems import Damage
-from ..form import File, Target
+from ...store.problems import Damage
+from ..common.sliced_files import SUFFIX, Slices, streams
+from ..file_format import File, Target
 from ..msprof.records import layout
-from ..slices import SUFFIX, Slices, streams
 from .descriptions import Descriptions
 from .devices import counter_clock
 from .findings import kept

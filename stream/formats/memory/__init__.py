@@ -1,6 +1,6 @@
 """Memory records. The frameworks' own raw files are live streams, which `framework.py` routes."""
 
-from ..form import Form, Part, ReadFiles
+from ..file_format import Form, Part, ReadFiles
 from . import cann, tables
 
 _SLICE = r"\.slice_[0-9]{1,9}"

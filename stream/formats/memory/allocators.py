@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import Array, pick
-from ...inbox import Inbox, Piece
-from ...memory import EVENT, Action, Pool, blank, device_numbers
-from ...store import Store
-from ..ticks import UNIX_NS, Ticks
-from ..tlv import NO_FIELDS, Fields, Layout, TlvReader
+from ...columns.rows import Array, pick
+from ...store.clock import Clock
+from ...store.memory_tables import EVENT, Action, Pool, blank, device_numbers
+from ...store.store import Store
+from ..common.slice_buffer import Inbox, Piece
+from ..common.ticks import UNIX_NS, Ticks
+from ..common.tlv import NO_FIELDS, Fields, Layout, TlvReader
 
 TORCH_NPU_DEVICE = 20
 TORCH_WORKSPACE = 1

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...clock import PLAUSIBLE_NS, Clock
-from ...columns import Array, pick
-from ...joins import map_distinct
-from ...memory import EVENT, MODULE, RECORD, UNKNOWN, Action, Pool, blank, device_numbers
-from ...problems import Damage
-from ..form import File, Target, device_in
+from ...columns.joins import map_distinct
+from ...columns.rows import Array, pick
+from ...store.clock import PLAUSIBLE_NS, Clock
+from ...store.memory_tables import EVENT, MODULE, RECORD, UNKNOWN, Action, Pool, blank, device_numbers
+from ...store.problems import Damage
+from ..common.packed import PackedReader
+from ..common.sliced_files import Slices
+from ..common.unzip import plain_name
+from ..file_format import File, Target, device_in
 from ..msprof.control import Control
 from ..msprof.records import RecordReader, host_layout, layout
-from ..packed import PackedReader
-from ..slices import Slices
-from ..unzip import plain_name
 from .components import MODULES, name_modules
 
 # Version 2.0 of the collector puts the time where 1.0 has nothing.

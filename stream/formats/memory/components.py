@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...columns import Array
-from ...joins import map_distinct
-from ...memory import Pool
-from ...strings import Strings
+from ...columns.joins import map_distinct
+from ...columns.rows import Array
+from ...columns.strings import Strings
+from ...store.memory_tables import Pool
 
 _POOLS = {
     "pta": Pool.FRAMEWORK,

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...columns import NEVER, Array, pick
-from ...joins import map_distinct
-from ...memory import ALLOCATION, EVENT, MODULE, RECORD, Action, Pool, blank, device_numbers
-from ...problems import Damage
-from ..form import Part, Target
-from ..sql import Tables
+from ...columns.joins import map_distinct
+from ...columns.rows import NEVER, Array, pick
+from ...store.memory_tables import ALLOCATION, EVENT, MODULE, RECORD, Action, Pool, blank, device_numbers
+from ...store.problems import Damage
+from ..common.sql import Tables
+from ..file_format import Part, Target
 from .components import MODULES, assign_pools, name_modules
 
 

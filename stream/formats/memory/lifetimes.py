@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import NEVER, TASK, Array, column_at, convert, join, pick
-from ...joins import innermost, map_distinct
-from ...links import origins
-from ...memory import ALLOCATION, EVENT, TOTALS, UNKNOWN, Action, Pool
-from ...sorter import Sorter
-from ...store import Store
+from ...columns.external_sort import Sorter
+from ...columns.joins import innermost, map_distinct
+from ...columns.rows import NEVER, TASK, Array, column_at, convert, join, pick
+from ...store.launch_origins import origins
+from ...store.memory_tables import ALLOCATION, EVENT, TOTALS, UNKNOWN, Action, Pool
+from ...store.store import Store
 
 # Ranges that only wrap the allocator say nothing of what the memory is for.
 _OWNER = re.compile(r"(?!(?:empty_tensor|malloc_workspace)$)")

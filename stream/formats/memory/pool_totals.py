@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...clock import Clock
-from ...inbox import Inbox, Piece
-from ...memory import RECORD, TOTALS, blank
-from ...problems import Damage
-from ...store import Store
+from ...store.clock import Clock
+from ...store.memory_tables import RECORD, TOTALS, blank
+from ...store.problems import Damage
+from ...store.store import Store
+from ..common.slice_buffer import Inbox, Piece
 
 MAX_LINE_BYTES = 4096
 _NUMBERS = rb"[1-3]?[0-9]{1,18}(?:,[0-9]{1,18}){3}"

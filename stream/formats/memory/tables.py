@@ -7,8 +7,8 @@ from itertools import compress
 
 import numpy as np
 
-from ...columns import NEVER, Array, pick
-from ...memory import (
+from ...columns.rows import NEVER, Array, pick
+from ...store.memory_tables import (
     ALLOCATION,
     CPU,
     GE_PREFIX,
@@ -22,8 +22,8 @@ from ...memory import (
     Pool,
     blank,
 )
-from ..form import File, Target
-from ..text import MISSING, Csv, Rows
+from ..common.csv_text import MISSING, Csv, Rows
+from ..file_format import File, Target
 from .components import assign_pools
 
 _DEVICE = re.compile(r"(?:NPU: *)?([0-9]{1,4})(?:\.0*)?", re.IGNORECASE)

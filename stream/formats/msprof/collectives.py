@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ...columns import COLLECTIVE, NEVER, NO_TIME, Array, TaskFlag, columns, convert, join, pick
-from ...strings import Strings
+from ...columns.rows import COLLECTIVE, NEVER, NO_TIME, Array, TaskFlag, columns, convert, join, pick
+from ...columns.strings import Strings
+from .collective_launches import Operators
 from .kernel_names import Role
 from .matching import Matcher, has_role
-from .operators import Operators
 from .transfers import Transfers
 
 _OPEN = columns(i8="start end launch call serial replay", u4="thread", u2="flags role")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from ...clock import Clock
-from ...columns import NEVER
-from ..documents import Documents
+from ...columns.rows import NEVER
+from ...store.clock import Clock
+from ..common.documents import Documents
 
 ARM_COUNTER_MHZ = 100.0
 V6_PLATFORMS = (15, 16)

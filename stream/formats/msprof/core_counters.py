@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import NEVER, Array, TaskFlag, column_at, flagged, pick
-from ...joins import Keyed, map_distinct
-from ...problems import Damage
-from ...sorter import Sorter
-from ...store import Store, Timeline
-from ...table import Table
-from ..form import File, Target
+from ...columns.external_sort import Sorter
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import NEVER, Array, TaskFlag, column_at, flagged, pick
+from ...columns.table import Table
+from ...store.problems import Damage
+from ...store.store import Store, Timeline
+from ..file_format import File, Target
 from .counter_columns import Counted, CounterColumns
 from .counter_records import READING, ffts_readings, frequency_changes, hwts_readings, v6_readings
-from .side_files import SLICES, DeviceFiles, by_device
+from .late_files import SLICES, DeviceFiles, by_device
 from .task_log import WHOLE, run_key
 
 NAMES = f"(?:ffts_profile|aicore|lpmFreqConv){SLICES}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import Array
+from ...columns.rows import Array
 from .control import Control
 from .counter_metrics import CUBE, GROUPS, LACKS, OF_310B, VECTOR, VOID_ON_310B, Metric, Per
 from .counter_records import MAX_EVENTS

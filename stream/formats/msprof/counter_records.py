@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import Array, columns, pick
-from ...problems import Damage
-from ..form import File, Target
+from ...columns.rows import Array, columns, pick
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ..file_format import File, Target
+from .late_files import records_of
 from .records import layout
-from .side_files import records_of
 from .task_log import MAGIC, WHOLE, run_key, unpack_ids
 
 MAX_EVENTS = 10

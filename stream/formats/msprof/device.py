@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import NEVER, NO_TIME, TASK, TaskFlag, convert, join
-from ...delayed import DUE_SECONDS, Delayed
-from ...inbox import Inbox
-from ...store import Store
+from ...columns.rows import NEVER, NO_TIME, TASK, TaskFlag, convert, join
+from ...store.clock import Clock
+from ...store.store import Store
+from ...waiting import DUE_SECONDS, Delayed
+from ..common.slice_buffer import Inbox
+from .collective_launches import Operators
 from .collectives import Collectives
 from .host_records import HostRecords
 from .launches import Launches
 from .matching import MAX_PENDING, SLACK_NS, Matcher
 from .mc2 import FusedOperators
-from .operators import Operators
 from .task_log import RUN, TaskLog
 
 

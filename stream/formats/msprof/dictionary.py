@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from ...inbox import Inbox, Piece
-from ...op_types import name_hash
-from ...problems import Damage
+from ...store.op_types import name_hash
+from ...store.problems import Damage
+from ..common.slice_buffer import Inbox, Piece
 from .vocabulary import TYPES
 
 MAX_LINE_BYTES = 1 << 20

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns import MILLISECOND, NO_TIME, Array, convert, pick
-from ...joins import Keyed, map_distinct
-from ...table import Table
-from ..form import File, Target
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import MILLISECOND, NO_TIME, Array, convert, pick
+from ...columns.table import Table
+from ..file_format import File, Target
 from .host_records import HCCL_TASK
+from .late_files import SLICES, DeviceFiles, by_device, records_of
 from .records import HOST_MAGIC, host_layout, layout
-from .side_files import SLICES, DeviceFiles, by_device, records_of
 from .task_log import run_key, unpack_ids
 from .transfers import described_transfers
 

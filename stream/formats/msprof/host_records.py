@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
-from ...joins import groups, map_distinct
-from ...problems import Damage
-from ...store import Store
-from ...table import Spans, Table
+from ...columns.joins import groups, map_distinct
+from ...columns.rows import MILLISECOND, NO_TIME, SPAN, Array, columns, convert, pick
+from ...columns.table import Spans, Table
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ...store.store import Store
 from .dictionary import Dictionary
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors

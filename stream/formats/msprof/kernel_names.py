@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import Array, columns, convert, join, pick
-from ...joins import Keyed, innermost, map_distinct
-from ...op_types import kernel_flags
-from ...strings import Strings
-from ...table import Table
+from ...columns.joins import Keyed, innermost, map_distinct
+from ...columns.rows import Array, columns, convert, join, pick
+from ...columns.strings import Strings
+from ...columns.table import Table
+from ...store.op_types import kernel_flags
 from .host_records import HostRecords, task_key
 from .vocabulary import CORE_TYPES, spell
 

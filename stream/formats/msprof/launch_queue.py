@@ -4,9 +4,9 @@ from collections import deque
 
 import numpy as np
 
-from ...columns import NEVER, TASK, Array
-from ...spool import Locker, Spool, Ticket
-from ...table import Table
+from ...columns.rows import NEVER, TASK, Array
+from ...columns.scratch import Locker, Spool, Ticket
+from ...columns.table import Table
 
 # `start` and `end` are the time of the row, and `serial` is its communication operator's, or -1.
 LAUNCHED = np.dtype(

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns import (
+from ...columns.joins import Keyed, groups, innermost, map_distinct
+from ...columns.rows import (
     MILLISECOND,
     NEVER,
     NO_TIME,
@@ -22,14 +23,13 @@ from ...columns import (
     leading,
     pick,
 )
-from ...delayed import SIBLING_SECONDS, Delayed
-from ...joins import Keyed, groups, innermost, map_distinct
-from ...store import Store
-from ...table import Table
+from ...columns.table import Table
+from ...store.store import Store
+from ...waiting import SIBLING_SECONDS, Delayed
+from .collective_launches import Operators
 from .host_records import DISORDER_NS, HostRecords, task_key
 from .kernel_names import KernelNames, Notes, Role, role_of
 from .launch_queue import LAUNCHED, LaunchQueue
-from .operators import Operators
 from .transfers import Transfers
 from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_STEP_INFO, RUNTIME
 

@@ -6,7 +6,8 @@ key the right one is chosen by order and by time, with enough slack for two cloc
 
 import numpy as np
 
-from ...columns import (
+from ...columns.joins import Keyed, before_first_repeat, groups, map_distinct
+from ...columns.rows import (
     MILLISECOND,
     NEVER,
     NO_TIME,
@@ -20,8 +21,7 @@ from ...columns import (
     leading,
     pick,
 )
-from ...joins import Keyed, before_first_repeat, groups, map_distinct
-from ...strings import Strings
+from ...columns.strings import Strings
 from .host_records import DISORDER_NS
 from .kernel_names import Role
 from .launch_queue import LAUNCHED, LaunchQueue

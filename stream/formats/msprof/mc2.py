@@ -6,14 +6,14 @@ is a C_CORE_SQE. Ordinary collectives that the AI CPU expands have no such task,
 
 import numpy as np
 
-from ...columns import COLLECTIVE, NEVER, NO_TIME, Array, TaskFlag, convert, flagged, join, pick
-from ...joins import map_distinct
-from ...strings import Strings
+from ...columns.joins import map_distinct
+from ...columns.rows import COLLECTIVE, NEVER, NO_TIME, Array, TaskFlag, convert, flagged, join, pick
+from ...columns.strings import Strings
+from .collective_launches import Operators
 from .host_records import AiCpuGroup, HostRecords
 from .kernel_names import Role
 from .launch_queue import LAUNCHED
 from .matching import MAX_PENDING
-from .operators import Operators
 
 
 class FusedOperators:

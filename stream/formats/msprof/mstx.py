@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...columns import SPAN, Array, column_at, columns, convert
-from ...joins import Keyed
-from ...store import Store
-from ...table import Table
+from ...columns.joins import Keyed
+from ...columns.rows import SPAN, Array, column_at, columns, convert
+from ...columns.table import Table
+from ...store.store import Store
 from .host_records import HostRecords, Kind
 from .records import host_layout
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import NEVER, NO_TIME
-from ...inbox import Inbox
-from ...problems import Damage
-from ...store import Store, Timeline
-from ..documents import Documents
+from ...columns.rows import NEVER, NO_TIME
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ...store.store import Store, Timeline
+from ..common.documents import Documents
+from ..common.slice_buffer import Inbox
+from .collective_launches import Operators
 from .control import Control
 from .device import Device, Host
 from .dictionary import Dictionary, LineReader
 from .host_records import HOST_KINDS, HostRecords
 from .launches import Launches
 from .mstx import Annotations
-from .operators import Operators
 from .records import RecordReader
 from .step_trace import StepTrace
 

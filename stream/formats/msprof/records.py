@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import Array, join, leading, pick
-from ...inbox import Inbox, Piece
-from ...problems import Damage
+from ...columns.rows import Array, join, leading, pick
+from ...store.clock import Clock
+from ...store.problems import Damage
+from ..common.slice_buffer import Inbox, Piece
 
 HOST_MAGIC = 0x5A5A
 

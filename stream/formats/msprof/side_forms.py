@@ -1,6 +1,6 @@
 """The files of a PROF folder that have no bearing on steps, and so are read once, after its live streams."""
 
-from ..form import Form
+from ..file_format import Form
 from . import core_counters, expanded_tasks
 
 FORMS: tuple[Form, ...] = (

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import MARK, Array, columns, convert, join, pick
-from ...inbox import Inbox, Piece
-from ...joins import groups
-from ...spool import Spool
-from ...table import Table
+from ...columns.joins import groups
+from ...columns.rows import MARK, Array, columns, convert, join, pick
+from ...columns.scratch import Spool
+from ...columns.table import Table
+from ...store.clock import Clock
+from ..common.slice_buffer import Inbox, Piece
 from .records import RecordReader, layout
 
 RECORD_BYTES = 40  # there is no magic, but each record states this size

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...clock import Clock
-from ...columns import NO_TIME, Array, columns, join, pick
-from ...inbox import Inbox, Piece
-from ...joins import Keyed, pair_edges
+from ...columns.joins import Keyed, pair_edges
+from ...columns.rows import NO_TIME, Array, columns, join, pick
+from ...store.clock import Clock
+from ..common.slice_buffer import Inbox, Piece
 from .records import RecordReader, layout
 from .vocabulary import QUEUE_ENTRIES, QUEUE_ENTRIES_V6, SUBTASKS
 

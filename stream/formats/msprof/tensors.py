@@ -5,9 +5,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from ...columns import UNSET, Array
-from ...joins import groups, map_distinct
-from ...strings import Strings
+from ...columns.joins import groups, map_distinct
+from ...columns.rows import UNSET, Array
+from ...columns.strings import Strings
 from .vocabulary import DATA_TYPES, FORMATS, spell
 
 ENTRY = 11  # words: direction, format, data type and 8 dimensions

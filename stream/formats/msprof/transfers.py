@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from ...columns import TRANSFER, UNSET, Array, column_at, columns, convert, pick
-from ...joins import Keyed, map_distinct
-from ...spool import Spool
-from ...store import Store, Timeline
-from ...strings import Strings
-from ...table import Table
+from ...columns.joins import Keyed, map_distinct
+from ...columns.rows import TRANSFER, UNSET, Array, column_at, columns, convert, pick
+from ...columns.scratch import Spool
+from ...columns.strings import Strings
+from ...columns.table import Table
+from ...store.store import Store, Timeline
 from .dictionary import Dictionary
 from .host_records import HCCL_TASK, HostRecords
 from .kernel_names import Notes, Role

@@ -1,0 +1,1 @@
+"""Arrays and scratch tables. Nothing here reads a profiler's format."""

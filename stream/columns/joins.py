@@ -1,0 +1,190 @@
+"""Vectorised joins. Each gives, for every query, the index of its row or -1."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .rows import Array, leading
+
+DENSE = 32  # up to this many possible values for each row, a table is quicker than a sort
+
+
+def groups(keys: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key with its indexes, in their order."""
+    if not len(keys):
+        return
+    if (keys == keys[0]).all():
+        yield int(keys[0]), np.arange(len(keys))
+        return
+    order = np.argsort(keys, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield int(keys[members[0]]), members
+
+
+def distinct_values(values: Array) -> tuple[Array, Array]:
+    """As np.unique with its inverse, but quicker where they lie close or are few."""
+    if not len(values):
+        return values, np.zeros(0, np.intp)
+    values = np.ascontiguousarray(values)
+    if (least := values.min()) == (most := values.max()):
+        return values[:1], np.zeros(len(values), np.intp)
+    if values.dtype == bool:
+        return np.array([False, True]), values.astype(np.intp)
+    if values.dtype.kind in "iu" and (span := int(most) - int(least) + 1) < DENSE * len(values):
+        offsets, is_there = np.subtract(values, least, dtype=np.intp, casting="unsafe"), np.zeros(span, bool)
+        is_there[offsets] = True
+        present, places = np.flatnonzero(is_there), np.empty(span, np.intp)
+        places[present] = np.arange(len(present))
+        return present.astype(values.dtype) + least, places.take(offsets)
+    # A plain sort is much quicker than argsort.
+    ordered = np.sort(values)
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return distinct, distinct.searchsorted(values)
+
+
+def map_distinct(function: Callable[..., Any], dtype: Any, *keys: Array) -> Array:
+    """`function` of each row of the key columns, called once for each distinct row."""
+    distinct, inverse = distinct_values(keys[-1])
+    columns = [distinct]
+    for key in keys[-2::-1]:
+        distinct, own = distinct_values(key)
+        if len(distinct) < 2:
+            columns.insert(0, distinct.repeat(len(columns[0])))
+            continue
+        pairs, inverse = distinct_values(inverse * len(distinct) + own)
+        before, place = np.divmod(pairs, len(distinct))
+        columns = [distinct[place], *(column[before] for column in columns)]
+    values: Array = np.array(list(map(function, *(column.tolist() for column in columns))), dtype)
+    return values.take(inverse, axis=0)
+
+
+class Keyed:
+    """Rows with a key and a time, ready for lookups of the nearest row with the same key."""
+
+    def __init__(self, keys: Array, times: Array) -> None:
+        order = np.argsort(keys, kind="stable") if (times[1:] >= times[:-1]).all() else np.lexsort((times, keys))
+        self._keys, self._times = keys[order], np.append(times[order], 0)
+        self._order = np.append(order, -1)
+
+    def latest(self, keys: Array, times: Array, or_first: bool = False) -> Array:
+        """The last row at or before each time; failing that, with `or_first`, the key's first row."""
+        first, stop, after = self._search(keys, times)
+        fallback = np.where(first < stop, first, -1) if or_first else -1
+        found: Array = self._order[np.where(after > first, after - 1, fallback)]
+        return found
+
+    def earliest(self, keys: Array, times: Array) -> Array:
+        """The first row at or after each time."""
+        _, stop, after = self._search(keys, times - 1)
+        found: Array = self._order[np.where(after < stop, after, -1)]
+        return found
+
+    def _search(self, keys: Array, times: Array) -> tuple[Array, Array, Array]:
+        first, stop = np.searchsorted(self._keys, keys), np.searchsorted(self._keys, keys, "right")
+        low, high = first, stop
+        while (undecided := low < high).any():
+            middle = (low + high) >> 1
+            passed = undecided & (self._times[middle] <= times)
+            low, high = np.where(passed, middle + 1, low), np.where(passed, high, middle)
+        return first, stop, low
+
+
+def nearest_start(keys: Array, starts: Array, wanted_keys: Array, times: Array, tolerance: int) -> Array:
+    """The row with the same key that starts nearest to each time, within the tolerance."""
+    keyed, padded = Keyed(keys, starts), np.append(starts, -(2**62))
+    before = keyed.latest(wanted_keys, times)
+    after = keyed.earliest(wanted_keys, times) if tolerance else before
+    found = np.where(np.abs(padded[before] - times) <= np.abs(padded[after] - times), before, after)
+    return np.where(np.abs(padded[found] - times) <= tolerance, found, -1)
+
+
+def innermost(spans: Array, threads: Array, times: Array, open_start: bool = False) -> Array:
+    """The latest-starting span of the same thread that holds each time."""
+    found = np.full(len(times), -1)
+    for queries, order in _by_thread(spans, threads):
+        ends, at = np.append(spans["end"][order], np.iinfo(np.int64).max), times[queries]
+        index = np.searchsorted(spans["start"][order], at, "left" if open_start else "right") - 1
+        missed = np.flatnonzero(ends[index] < at)
+        if len(missed):
+            is_outside = np.maximum.accumulate(ends)[index[missed]] < at[missed]
+            index[missed[is_outside]], missed = -1, missed[~is_outside]
+        if len(missed):
+            outer = _parents(ends)
+            while len(missed):
+                index[missed] = outer[index[missed]]
+                missed = missed[ends[index[missed]] < at[missed]]
+        found[queries] = np.append(order, -1)[index]
+    return found
+
+
+def outermost(spans: Array, threads: Array, times: Array) -> Array:
+    """The earliest-starting span of the same thread that holds each time."""
+    found = np.full(len(times), -1)
+    for queries, order in _by_thread(spans, threads):
+        index = np.searchsorted(np.maximum.accumulate(spans["end"][order]), times[queries])
+        started = index < np.searchsorted(spans["start"][order], times[queries], "right")
+        found[queries[started]] = order[index[started]]
+    return found
+
+
+def by_start(starts: Array, ends: Array) -> Array:
+    """The order in which a parent precedes its children."""
+    order = np.argsort(starts, kind="stable")
+    ordered = starts[order]
+    if (is_later := ordered[1:] != ordered[:-1]).all():
+        return order
+    # One key that is nearly in order sorts several times as fast as two.
+    lengths = ends[order] - ordered
+    least, most = int(lengths.min()), int(lengths.max())
+    if (most - least + 1) * len(order) >= 2**62:
+        return np.lexsort((-ends, starts))
+    keys = np.append(0, np.cumsum(is_later)) * (most - least + 1) + (most - lengths)
+    return order[np.argsort(keys, kind="stable")]
+
+
+def _by_thread(spans: Array, threads: Array) -> Iterator[tuple[Array, Array]]:
+    members = dict(groups(spans["thread"]))
+    for thread, queries in groups(threads) if members else ():
+        if (own := members.get(thread)) is None:
+            continue
+        starts = spans["start"][own]
+        if not (starts[1:] > starts[:-1]).all():
+            # Of two equal spans, the one written first is the child.
+            own = own[::-1][by_start(starts[::-1], spans["end"][own[::-1]])]
+        yield queries, own
+
+
+def parents(ends: Array) -> Array:
+    """For one thread's spans, with parents before their children, the innermost one around each."""
+    return _parents(np.append(ends, np.iinfo(np.int64).max), ties=np.less)[:-1]
+
+
+def _parents(ends: Array, ties: np.ufunc = np.less_equal) -> Array:
+    """For spans in order of start, the nearest earlier one that ends later. The last entry stands for none."""
+    found = np.arange(-1, len(ends) - 1)
+    unsure = np.arange(len(ends) - 1)
+    while len(unsure := unsure[ties(ends[found[unsure]], ends[unsure])]):
+        found[unsure] = found[found[unsure]]
+    return found
+
+
+def pair_edges(keys: Array, is_end: Array) -> tuple[Array, Array, Array]:
+    """An end belongs to the start just before it with its key. Gives those starts and ends, in the order of the ends,
+    and the starts that are still open."""
+    order = np.argsort(keys, kind="stable")
+    same_key, ends = np.diff(keys[order]) == 0, is_end[order]
+    pairs = np.flatnonzero(same_key & ~ends[:-1] & ends[1:])
+    start_of = np.full(len(keys), -1)
+    start_of[order[pairs + 1]] = order[pairs]
+    paired = np.flatnonzero(start_of >= 0)
+    return start_of[paired], paired, np.sort(order[np.append(~same_key, True) & ~ends])
+
+
+def before_first_repeat(values: Array, claims: Array) -> int:
+    """How many entries come before one whose value an earlier entry has claimed. Negative values are exempt."""
+    positions = np.arange(len(values))
+    claimed_at = np.full(int(values.max(initial=0)) + 2, len(values))
+    claiming = np.flatnonzero(claims & (values >= 0))[::-1]
+    claimed_at[values[claiming]] = claiming
+    return leading(claimed_at[values] >= positions)

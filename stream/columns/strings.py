@@ -1,0 +1,84 @@
+"""Text interned to integers. It lives in the spool, because names with addresses or step numbers never stop coming."""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from .joins import distinct_values
+from .rows import Array
+from .scratch import Spool
+
+ALIGNMENT = 8  # ids count in these units, so 32 bits reach 32 GB
+PAGE_BYTES = 16 << 10
+CACHE_BYTES = 8 << 20
+ENTRY_BYTES = 150  # what Python spends on a cached entry besides its text
+
+
+class Strings:
+    """Id 0 is the empty text. Equal texts usually share an id but need not, so compare texts and never ids."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._file = spool()
+        self._written, self._tail = 0, bytearray()  # a system call for each text would cost more than all else
+        self._page_at, self._page = 0, b""
+        self._ids: dict[str, int] = {}
+        self._texts: dict[int, str] = {}
+        self._cached = 0
+        # Characters that stand for words which are learnt after the texts that hold them.
+        self.placeholders: dict[int, str] = {}
+        self._append(b"")
+
+    @property
+    def size(self) -> int:
+        return self._written + len(self._tail)
+
+    def intern(self, text: str) -> int:
+        if not text:
+            return 0
+        if (identity := self._ids.get(text)) is None:
+            self._remember(identity := self._append(text.encode()), text)
+        return identity
+
+    def intern_object(self, fields: Mapping[str, object]) -> int:
+        return self.intern(msgspec.json.encode(fields).decode()) if fields else 0
+
+    def __getitem__(self, identity: int) -> str:
+        text = self._texts.get(identity)
+        if text is None:
+            at = identity * ALIGNMENT
+            text = self._read(at + 4, int.from_bytes(self._read(at, 4), "little")).decode()
+            self._remember(identity, text)
+        return text if text.isascii() else text.translate(self.placeholders)
+
+    def fields(self, identity: int) -> dict[str, object]:
+        return msgspec.json.decode(self[identity], type=dict[str, object]) if identity else {}
+
+    def texts(self, identities: Array) -> Array:
+        """An object array with the text of each id."""
+        distinct, inverse = distinct_values(identities)
+        return np.array([self[identity] for identity in distinct.tolist()], object)[inverse]
+
+    def _append(self, encoded: bytes) -> int:
+        identity = self.size // ALIGNMENT
+        self._tail += len(encoded).to_bytes(4, "little") + encoded + bytes((4 - len(encoded)) % ALIGNMENT)
+        if len(self._tail) > PAGE_BYTES:
+            self._file.seek(self._written)
+            self._written += self._file.write(self._tail)
+            self._tail.clear()
+        return identity
+
+    def _read(self, at: int, size: int) -> bytes | bytearray:
+        if at >= self._written:
+            return self._tail[at - self._written : at - self._written + size]
+        if not self._page_at <= at <= self._page_at + len(self._page) - size:
+            self._file.seek(at)
+            self._page_at, self._page = at, self._file.read(max(size, PAGE_BYTES))
+        return self._page[at - self._page_at : at - self._page_at + size]
+
+    def _remember(self, identity: int, text: str) -> None:
+        if self._cached > CACHE_BYTES:
+            self._ids, self._texts, self._cached = {}, {}, 0
+        self._ids[text] = identity
+        self._texts[identity] = text
+        self._cached += len(text) + ENTRY_BYTES

@@ -1,0 +1,152 @@
+"""Append-only tables in the spool, which is what keeps memory flat however long a job runs.
+
+Rows arrive roughly in time order. Each block of rows remembers the range that it covers, so a query reads only the
+blocks that can answer it, and later stages need no buffers of their own.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .joins import by_start
+from .rows import NEVER, NO_TIME, Array, join, pick
+from .scratch import Spool
+
+BLOCK_ROWS = 8192
+BLOCKS_PER_SLICE = 2
+CROWDED_BLOCKS = 8  # rows with one start that fill more come a block at a time, as they were added
+
+Spans: TypeAlias = Sequence[tuple[int, int]]  # in order, each from its first time and before its second
+ALWAYS: Spans = ((NO_TIME + 1, NEVER),)
+
+
+class Table:
+    """`time` is the index on the columns `start` and `end`; `indexed` names further columns to query by."""
+
+    def __init__(self, spool: Spool, dtype: np.dtype[Any], *indexed: str) -> None:
+        self.dtype = dtype
+        self._file = spool()
+        self._rows = 0
+        self._columns = {"time": ("start", "end")} | {name: (name, name) for name in indexed}
+        self._ranges = {index: np.zeros((0, 2), np.int64) for index in self._columns}
+        self._samples: list[int] = []
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def append(self, rows: Array) -> None:
+        if not len(rows):
+            return
+        self._file.seek(self._rows * self.dtype.itemsize)
+        self._file.write(rows.view(np.uint8).data)
+        room = -self._rows % BLOCK_ROWS
+        if room:
+            self._cover(rows[:room])
+        for first in range(room, len(rows), BLOCK_ROWS):
+            self._ranges = {index: np.vstack((old, [[NEVER, NO_TIME]])) for index, old in self._ranges.items()}
+            self._samples.append(int(rows["start"][first]))
+            self._cover(rows[first : first + BLOCK_ROWS])
+        self._rows += len(rows)
+
+    def _cover(self, rows: Array) -> None:
+        for index, (low, high) in self._columns.items():
+            values, covered = rows[low], self._ranges[index][-1]
+            if (least := values.min()) == NO_TIME:
+                least = values[values != NO_TIME].min(initial=NEVER)
+            covered[:] = min(covered[0], least), max(covered[1], rows[high].max())
+
+    def read(self, first: int, stop: int) -> Array:
+        count = max(0, min(stop, self._rows) - first)
+        self._file.seek(first * self.dtype.itemsize)
+        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype)
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        for start in range(first, self._rows, BLOCK_ROWS):
+            yield self.read(start, start + BLOCK_ROWS)
+
+    def extent(self, index: str = "time") -> tuple[int, int]:
+        ranges = self._ranges[index]
+        return int(ranges[:, 0].min(initial=NEVER)), int(ranges[:, 1].max(initial=NO_TIME))
+
+    def overlapping(self, low: int, high: int, index: str = "time") -> Iterator[Array]:
+        """Batches of the rows that touch `low..high`, both included."""
+        first, last = self._columns[index]
+        for rows in self._read_blocks(self._touching(low, high, index)):
+            yield pick(rows, (rows[first] <= high) & (rows[last] >= low))
+
+    def between(self, low: int, high: int, index: str = "time") -> Array:
+        return join(self.overlapping(low, high, index), self.dtype)
+
+    def most_rows(self, low: int, high: int, index: str = "time") -> int:
+        return int(self._touching(low, high, index).sum()) * BLOCK_ROWS
+
+    def containing(self, points: Array, index: str = "time") -> Array:
+        """The rows whose range holds at least one of the points."""
+        points = np.append(np.sort(points), NEVER)
+        first, last = self._columns[index]
+        ranges = self._ranges[index]
+        blocks = self._read_blocks(_holding(ranges[:, 0], ranges[:, 1], points))
+        return join((pick(rows, _holding(rows[first], rows[last], points)) for rows in blocks), self.dtype)
+
+    def cuts(self) -> list[int]:
+        """Times that part the rows into slices of a size that is fit to hold in memory."""
+        return sorted(self._samples)[BLOCKS_PER_SLICE::BLOCKS_PER_SLICE]
+
+    def starting(self, low: int, high: int) -> Array:
+        """The rows that start from `low` and before `high`: by start, longer ones first, as parents are."""
+        return _by_start(self._starting(low, high), self.dtype)
+
+    def in_order(self, *others: "Table", spans: Spans | None = ALWAYS) -> Iterator[Array]:
+        """Batches of the rows that start in the spans, merged with those of other tables of the same type.
+
+        With no spans, all rows come, and in any order.
+        """
+        tables = [table for table in (self, *others) if len(table)]
+        if spans is None:
+            yield from (rows for table in tables for rows in table.blocks())
+            return
+        crowded = {
+            time for table in tables for time, count in Counter(table._samples).items() if count > CROWDED_BLOCKS
+        }
+        for low, high in (piece for span in spans for piece in slices(*span, *tables)):
+            if low in crowded and low < high:
+                parts = (part for table in tables for part in table._starting(low, low + 1) if len(part))
+                yield from (_by_start([part], self.dtype) for part in parts)
+                low += 1
+            if len(rows := _by_start((part for table in tables for part in table._starting(low, high)), self.dtype)):
+                yield rows
+
+    def _starting(self, low: int, high: int) -> Iterator[Array]:
+        for block in self._read_blocks(self._touching(low, high - 1, "time")):
+            starts = np.ascontiguousarray(block["start"])
+            yield pick(block, (starts >= low) & (starts < high))
+
+    def _touching(self, low: int, high: int, index: str) -> Array:
+        ranges = self._ranges[index]
+        return (ranges[:, 0] <= high) & (ranges[:, 1] >= low)
+
+    def _read_blocks(self, wanted: Array) -> Iterator[Array]:
+        for block in np.flatnonzero(wanted).tolist():
+            yield self.read(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS)
+
+
+def _by_start(parts: Iterable[Array], dtype: np.dtype[Any]) -> Array:
+    rows = join(parts, dtype)
+    return rows.take(by_start(rows["start"], rows["end"]))
+
+
+def _holding(low: Array, high: Array, points: Array) -> Array:
+    """`points` are sorted, and end with NEVER. A search among just the near ones is much quicker."""
+    first, last = points.searchsorted((low.min(initial=NEVER), low.max(initial=NO_TIME)))
+    near = points[first : max(first, last) + 1]
+    holds: Array = near[near[:-1].searchsorted(low)] <= high
+    return holds
+
+
+def slices(low: int, high: int, *tables: Table) -> Iterator[tuple[int, int]]:
+    """`low..high` in consecutive pieces, none of which holds too many rows of any table."""
+    inner = sorted({cut for table in tables for cut in table.cuts() if low < cut < high})
+    return pairwise([low, *inner, high])

@@ -1,0 +1,65 @@
+"""The vendor's SQLite files, whose tables and columns differ from release to release."""
+
+import sqlite3
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ...columns.joins import map_distinct
+from ...columns.rows import NEVER, Array, pick
+from ..file_format import Database, Target
+
+BATCH_ROWS = 16_384
+CACHED_TEXTS = 65_536
+MAX_VALUE_BYTES = 4 << 20
+
+
+class Tables:
+    def __init__(self, target: Target, database: Database) -> None:
+        self._target, self._connection = target, database.connection
+        self.file = database.name
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
+        # A view could be a query that never ends.
+        plain = "SELECT name FROM sqlite_master WHERE type = 'table' AND sql NOT LIKE 'CREATE VIRTUAL%'"
+        self.names = {str(name).upper() for (name,) in self._connection.execute(plain)}
+        self.text = lru_cache(CACHED_TEXTS)(self._text)
+
+    def columns(self, table: str) -> set[str]:
+        found = self._connection.execute("SELECT name FROM pragma_table_info(?)", (table,))
+        return {name for (name,) in found} if table in self.names else set()
+
+    def column(self, table: str, *names: str) -> str:
+        """The first of these that the table has, or else NULL."""
+        return next((f"{table}.{name}" for name in names if name in self.columns(table)), "NULL")
+
+    def integers(self, source: str, missing: int = -1, /, **expressions: str) -> Iterator[Array]:
+        """Batches of `SELECT expressions FROM source`. There are none if the first table is not there."""
+        selected = (f"COALESCE(CAST({expression} AS INTEGER), {missing})" for expression in expressions.values())
+        return self.select(source, np.dtype([(name, "<i8") for name in expressions]), *selected)
+
+    def select(self, source: str, dtype: np.dtype[np.void], *expressions: str) -> Iterator[Array]:
+        if source.split()[0] not in self.names:
+            return
+        cursor = self._connection.execute(f"SELECT {', '.join(expressions)} FROM {source}")
+        while rows := cursor.fetchmany(BATCH_ROWS):
+            self._target.add_records(len(rows))
+            yield np.array(rows, dtype)
+
+    def timed(self, rows: Array) -> Array:
+        """Those whose `start` and `end` are times. A task that never ended has none."""
+        return pick(rows, (rows["start"] > 0) & (rows["start"] <= rows["end"]) & (rows["end"] < NEVER // 2))
+
+    def enumeration(self, table: str) -> dict[int, str]:
+        rows = self._connection.execute(f"SELECT id, name FROM {table}") if table in self.names else ()
+        return {number: str(name) for number, name in rows}
+
+    def interned(self, identities: Array) -> Array:
+        """From ids in STRING_IDS to ids in the store's strings."""
+        return map_distinct(lambda each: self._target.store.strings.intern(self.text(each)), np.uint32, identities)
+
+    def _text(self, identity: int) -> str:
+        if identity < 0 or "STRING_IDS" not in self.names:
+            return ""
+        row = self._connection.execute("SELECT value FROM STRING_IDS WHERE id = ?", (identity,)).fetchone()
+        return "" if row is None or row[0] is None else str(row[0])

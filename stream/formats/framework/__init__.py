@@ -1,0 +1,1 @@
+"""The raw files of MindSpore and torch_npu."""

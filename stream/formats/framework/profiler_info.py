@@ -1,0 +1,89 @@
+"""profiler_info and profiler_metadata: what the framework says about a window once it has ended."""
+
+from typing import Annotated
+
+import msgspec
+
+from ...store.clock import Clock
+
+Time = Annotated[int, msgspec.Meta(ge=0, lt=2**61)]
+
+
+def _whole(stated: object) -> int | None:
+    text = str(stated)
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+class _MindSporeIds(msgspec.Struct):
+    rank_id: int | None = None
+
+
+class _TorchStart(msgspec.Struct):
+    syscnt_enable: bool = False
+    freq: float = 0
+    start_cnt: Time = 0
+    start_monotonic: Time = 0
+
+
+class _TorchEnd(msgspec.Struct):
+    unix_ns: Time = msgspec.field(default=0, name="collectionTimeEnd")
+    monotonic_ns: Time = msgspec.field(default=0, name="MonotonicTimeEnd")
+
+
+class ProfilerInfo(msgspec.Struct):
+    rank_id: int | str | None = None
+    ms_version: str | None = None
+    torch_npu_version: str | None = None
+    ms_profiler_info: _MindSporeIds = msgspec.field(default_factory=_MindSporeIds)
+    start_info: _TorchStart | None = None
+    end_info: _TorchEnd | None = None
+    # MindSpore up to 2.4. They only name a table, so no value of theirs is to spoil the rest.
+    parallel_mode: object = None
+    stage_num: object = None
+    pipeline_stage_num: object = None
+    rank_size: object = None
+
+    @property
+    def rank(self) -> int | None:
+        stated = _whole(self.rank_id)
+        return self.ms_profiler_info.rank_id if stated is None else stated
+
+    @property
+    def stages(self) -> int | None:
+        return _whole(self.stage_num or self.pipeline_stage_num)
+
+    @property
+    def ranks(self) -> int | None:
+        return _whole(self.rank_size)
+
+    def clock(self) -> Clock | None:
+        """torch_npu's own anchor, for a capture without CANN's."""
+        start, end = self.start_info, self.end_info
+        if not (start and end and end.unix_ns):
+            return None
+        offset = end.unix_ns - end.monotonic_ns
+        if start.syscnt_enable:
+            return Clock(start.freq, start.start_cnt, start.start_monotonic + offset) if start.freq >= 1 else None
+        return Clock(1000, end.monotonic_ns, end.unix_ns)
+
+
+class _Group(msgspec.Struct):
+    group_name: str = ""
+    group_rank: int | None = None
+    global_ranks: object = None
+
+
+class Metadata(msgspec.Struct):
+    parallel_group_info: dict[str, _Group] = {}
+
+    @property
+    def stage(self) -> int | None:
+        return self._pipeline.group_rank
+
+    @property
+    def stages(self) -> int | None:
+        return len(ranks) or None if isinstance(ranks := self._pipeline.global_ranks, list) else None
+
+    @property
+    def _pipeline(self) -> _Group:
+        return next((group for group in self.parallel_group_info.values() if group.group_name == "pp"), _Group())

@@ -1,0 +1,194 @@
+"""Runs the readers of the forms that were chosen for a capture."""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import IO, NamedTuple
+
+from ...store.problems import Damage, TooLarge
+from ...store.store import Store
+from ..common.unzip import PIECE_BYTES, Unzipper, is_zipped
+from ..file_format import TIMELINE, Database, File, Form, Part, ReadDatabase, Reader, Spread, Target
+from ..msprof.reader import ProfReader
+from ..registry import Holdings
+from ..staging import MAX_AT_ONE_TIME, Staging
+
+
+class Access(NamedTuple):
+    """Opens a capture's files, read-only, for the forms that are read only once they are whole."""
+
+    open: Callable[[str], IO[bytes]]
+    connect: Callable[[str], sqlite3.Connection]
+    exists: Callable[[str], bool]
+    alone: bool = False  # the capture is a single file
+    spread: Spread | None = None
+
+
+class Imports:
+    def __init__(self, store: Store, access: Access | None) -> None:
+        self.staging = Staging(store.spool)
+        self.chosen: dict[Form, Part] = {}
+        self._store, self._access = store, access
+        self._holdings = Holdings(bool(access and access.alone))
+        self._raw_names: set[str] = set()
+        self._form_of: dict[str, Form] = {}  # of the chosen exports
+        self._readers: dict[Form, Reader] = {}
+        self._unzippers: dict[str, Unzipper] = {}
+        self._begun: set[str] = set()
+        self._opened = ""  # the file that is being read whole
+        self._gave: dict[Form, Part] = {}
+
+    @property
+    def holds_steps(self) -> bool:
+        """Whether steps depend on rows that can be put in order only when their files have ended."""
+        return any(parts & TIMELINE for parts in self.chosen.values())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every chosen file that has an end mark has reached it."""
+        return all(
+            form in self._readers and self._readers[form].is_whole(name)
+            for name, form in self._form_of.items()
+            if form.reader
+        )
+
+    @property
+    def has_unread_exports(self) -> bool:
+        return any(not form.is_raw and form not in self._gave for form in self.chosen)
+
+    def offer(self, names: Iterable[str]) -> None:
+        """Takes the names of the capture's files, of every kind, as they appear."""
+        for name in names:
+            if (form := self._holdings.add(name)) and form.is_raw:
+                self._raw_names.add(name)
+        self._choose()
+
+    def wants(self, name: str) -> bool:
+        return name in self._form_of or name in self._raw_names
+
+    def feed(self, name: str, data: bytes) -> Iterator[None]:
+        form = self._form_of[name]
+        if form.reader is None or form in self._gave:
+            return
+        reader = self._reader(form)
+        if name not in self._begun:
+            self._begun.add(name)
+            if is_zipped(name):
+                self._unzippers[name] = Unzipper(name, self._target(form, None))
+            elif self._access and self._access.spread:
+                reader.look_ahead(name, self._access.spread)
+        for piece in self._unzippers[name].pieces(data) if is_zipped(name) else (data,):
+            reader.add(name, piece)
+            yield
+
+    def finish(self, prof: ProfReader | None, raw: bool) -> Iterator[None]:
+        """Ends the chosen forms, raw or not. It stops after one that lacks a part: a poorer form may now be wanted."""
+        for form, parts in list(self.chosen.items()):
+            if form.is_raw == raw and form not in self._gave:
+                target = self._target(form, prof)._replace(parts=self._unless_cut(form, parts))
+                names = self._holdings.names(form)
+                try:
+                    yield from self._read(form, names, target)
+                except TooLarge as error:
+                    target.report(names[0], 0, f"{error}, and the rest was not read", Damage.TOO_LARGE)
+                    self.staging.cut_short(None)
+                self._gave[form] = parts if raw else target.parts & self._found(target)
+                self._choose()
+                if self._gave[form] != parts:
+                    return
+
+    def report_dropped(self) -> None:
+        """Rows do not remember their file, so this names the first that gave any."""
+        if dropped := self.staging.dropped:
+            form = max(self._gave, key=lambda form: bool(self._gave[form] & TIMELINE))
+            name = self._holdings.names(form)[0]
+            cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time, and the others were left out"
+            self._store.problems.report(name, 0, form.name, Damage.TOO_LARGE, cause, dropped)
+
+    def _unless_cut(self, form: Form, parts: Part) -> Part:
+        """A timeline that was cut short leaves its tasks to a poorer form, if there is one."""
+        if not form.reader or all(map(self._reader(form).is_whole, self._holdings.names(form))):
+            return parts
+        others = self._holdings.choose(self._gave | {form: parts & ~Part.DEVICE})
+        is_replaced = any(Part.DEVICE in given for other, given in others.items() if other != form)
+        return parts & ~Part.DEVICE if is_replaced else parts
+
+    def _read(self, form: Form, names: tuple[str, ...], target: Target) -> Iterator[None]:
+        if form.reader:
+            for name in filter(self._unzippers.__contains__, names):
+                self._unzippers[name].finish()
+            yield from self._reader(form).finish(target, names)
+            return
+        assert self._access
+        # CANN deletes old slices at its storage limit, and a framework its own files after its analysis.
+        if gone := [name for name in names if not self._access.exists(name)]:
+            target.report(gone[0], 0, "it was deleted before the capture ended", Damage.MISSING_FILE, len(gone))
+        if not (names := tuple(filter(self._access.exists, names))):
+            return
+        self._opened = names[0]
+        try:
+            if form.read:
+                yield from form.read(target, [File(name, partial(self._open, name, target)) for name in names])
+            elif form.query:
+                for name in names:
+                    yield from self._query(form.query, name, target)
+        # SQLite's messages and column names quote the file, and Python decodes those strictly.
+        except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
+            cause = getattr(error, "strerror", None) or error
+            target.report(self._opened, 0, f"cannot be read: {cause}", Damage.UNREADABLE)
+            if form.query and target.parts & TIMELINE and self._found(target) & target.parts & TIMELINE:
+                self.staging.cut_short(None)
+
+    def _query(self, query: ReadDatabase, name: str, target: Target) -> Iterator[None]:
+        assert self._access
+        self._opened = name
+        with closing(self._access.connect(name)) as connection:
+            try:
+                yield from query(target, Database(name, connection))
+            except MemoryError as error:  # how SQLite refuses a size that a damaged row claims
+                raise sqlite3.DatabaseError("a row needs more memory than there is") from error
+
+    def _open(self, name: str, target: Target) -> IO[bytes]:
+        assert self._access
+        self._opened = name
+        if not is_zipped(name):
+            return self._access.open(name)
+        unzipper, copy = Unzipper(name, target), self._store.spool()
+        with self._access.open(name) as file:
+            while data := file.read(PIECE_BYTES):
+                copy.writelines(unzipper.pieces(data))
+        unzipper.finish()
+        copy.seek(0)
+        return copy
+
+    def _found(self, target: Target) -> Part:
+        devices, found = self.staging.devices.values(), ~(TIMELINE | Part.KERNELS)
+        staging = self.staging
+        # A framework's trace has all of msprof's, so if that has no iterations there are none.
+        had_all = (
+            target.format == "trace_view" and Part.DEVICE in target.parts and any(len(each.tasks) for each in devices)
+        )
+        has_steps = len(self._store.marks) or staging.has_marks or len(staging.spare_marks) or had_all
+        for part, is_there in (
+            (Part.HOST, len(self.staging.ops)),
+            (Part.DEVICE, any(len(device.tasks) for device in devices)),
+            (Part.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
+            (Part.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
+        ):
+            found |= part if is_there else Part.NONE
+        return found
+
+    def _target(self, form: Form, prof: ProfReader | None) -> Target:
+        return Target(self._store, self.staging, form.name, self.chosen[form], prof)
+
+    def _reader(self, form: Form) -> Reader:
+        if form not in self._readers:
+            assert form.reader
+            self._readers[form] = form.reader(self._store)
+        return self._readers[form]
+
+    def _choose(self) -> None:
+        self.chosen = self._holdings.choose(self._gave)
+        exports = (form for form in self.chosen if not form.is_raw)
+        self._form_of = {name: form for form in exports for name in self._holdings.names(form)}

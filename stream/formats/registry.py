@@ -1,0 +1,111 @@
+"""Every form besides the live raw streams, richest first, and the choice among those that a capture holds."""
+
+import re
+from functools import lru_cache
+
+from . import exports, legacy, memory
+from .common.unzip import is_zipped, plain_name
+from .file_format import Form, Part
+from .framework import reader as framework
+from .framework import record_shapes
+from .msprof import reader as msprof
+from .msprof import side_forms
+
+FORMS: tuple[Form, ...] = (
+    *side_forms.FORMS,
+    record_shapes.FORM,
+    *memory.RAW_FORMS,
+    *legacy.RAW_FORMS,
+    *exports.FRAMEWORK_FORMS,
+    *memory.FRAMEWORK_FORMS,
+    *exports.MSPROF_FORMS,
+    *memory.MSPROF_FORMS,
+    *legacy.EXPORTED_FORMS,
+)
+
+_ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", f"(?:{form.files})") for form in FORMS), re.IGNORECASE)
+_STAMP = re.compile(r"_([0-9]{14,17})(?=\.)")
+_SLICE = re.compile(r"_slice_[0-9]+")
+_BY_FRAMEWORK = Part.HOST | Part.OP_MEMORY | Part.MEMORY_RECORDS
+_BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY | Part.SUMMARIES | Part.PREPARING
+
+
+def form_of(path: str, alone: bool = False) -> Form | None:
+    """With `alone`, the file is the whole capture, and so its name need not be a known one."""
+    name = plain_name(path).rpartition("/")[2].lower()
+    by_suffix = (form for form in FORMS if alone and form.suffix and name.endswith(form.suffix))
+    form = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
+    return None if form and form.query and is_zipped(path) else form
+
+
+@lru_cache(1024)
+def _named(name: str) -> Form:
+    return next(form for form in FORMS if form.match(name))
+
+
+def rank_of(path: str) -> int | None:
+    """The rank in the name of any input, which tells the ranks of a shared folder apart."""
+    if file := framework.FILE.fullmatch(path):
+        return framework.rank_in(file)
+    match = (form := form_of(path)) and form.match(path)
+    rank = match and next(
+        (text for group, text in match.groupdict().items() if group.startswith("rank") and text), None
+    )
+    return int(rank) if rank else None
+
+
+class Holdings:
+    """The names of a capture's files. A long capture gains thousands, so adding one does not look at the others."""
+
+    def __init__(self, alone: bool, raw: Part = Part.NONE) -> None:
+        self._alone, self._raw = alone, raw
+        self._names: dict[Form, dict[str, None]] = {}
+        self._streams: set[str] = set()  # the kinds of live file
+
+    def add(self, name: str) -> Form | None:
+        if file := framework.FILE.fullmatch(name):
+            self._streams.update(kind for kind in ("op_range", "info") if file[kind])
+            self._streams.update(["cpu_ops"] if file["cpu_ops"] and "/" in name else [])
+        elif file := msprof.FILE.fullmatch(name):
+            self._streams.update(("cann", file["log"] or ""))
+        if form := form_of(name, self._alone):
+            self._names.setdefault(form, {})[name] = None
+        return form
+
+    @property
+    def raw(self) -> Part:
+        """The parts that no export can add to."""
+        streams = self._streams
+        # On a CPU target MindSpore writes no profiler_info, and its trace is made from the cpu_* files alone.
+        if "cpu_ops" in streams and not streams & {"cann", "info"}:
+            return ~Part.NONE
+        parts = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Part.NONE)
+        return parts | _BY_CANN if streams & {"stars_soc", "hwts"} else parts
+
+    def choose(self, gave: dict[Form, Part]) -> dict[Form, Part]:
+        """The forms to read, and for what. `gave` is what those that have been read to their end really had."""
+        chosen, taken = {}, self.raw
+        for form in filter(self._names.__contains__, FORMS):
+            parts = form.gives if form.is_raw else form.gives & ~taken
+            if parts or form.is_raw:
+                chosen[form] = parts
+                taken |= gave.get(form, parts)
+        return chosen
+
+    def names(self, form: Form) -> tuple[str, ...]:
+        return _latest(list(self._names[form]))
+
+
+def _latest(names: list[str]) -> tuple[str, ...]:
+    """An export that is run again leaves a second set of files with a later time, sliced or not, or zipped."""
+
+    def age(name: str) -> tuple[str, bool]:
+        return "".join(_STAMP.findall(name)), not is_zipped(name)
+
+    def identity(name: str) -> str:
+        return _STAMP.sub("", plain_name(name))
+
+    newest = {identity(name): name for name in sorted(names, key=age)}
+    is_sliced = {_SLICE.sub("", identity(name)): bool(_SLICE.search(name)) for name in sorted(names, key=age)}
+    kept = (name for key, name in newest.items() if is_sliced[_SLICE.sub("", key)] == bool(_SLICE.search(name)))
+    return tuple(sorted(kept, key=lambda name: re.sub("[0-9]+", lambda number: number[0].zfill(20), name)))

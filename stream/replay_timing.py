@@ -1,0 +1,130 @@
+"""When a profiler would have written each part of a finished capture's files, judged by the times in them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .columns.rows import MILLISECOND, NEVER, SECOND, Array
+from .engine import Engine
+from .formats.common.slice_buffer import Inbox, Piece
+from .formats.common.tlv import TlvReader
+from .formats.framework import op_mark, op_range
+from .formats.framework import reader as framework
+from .formats.msprof import reader as msprof
+from .formats.msprof.records import host_layout, layout
+from .formats.msprof.task_log import MAGIC
+from .store.clock import Clock, nearest
+
+GRAIN_NS = 5 * MILLISECOND
+AT_START, AT_STOP = -NEVER, NEVER
+STDIO_BYTES = 4096
+# How many records each writer lets gather, and whether it then stops inside one.
+_TORCH, _MINDSPORE, _OLD_MINDSPORE = (256, True), (104_857, True), (1_000_000, False)
+_HOST_RECORD_BYTES = {"api_event": 40, "compact": 64, "additional": 256}
+_DEVICE_RECORD = layout(32, magic=(2, "<u2"), time=(8, "<i8"))
+
+
+class Append(NamedTuple):
+    """At `time` the file reaches `size`."""
+
+    time: int
+    size: int
+
+
+class Pacer:
+    """`engine` has been fed the capture's control files, and nothing else."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        engine.refresh()
+        prof = engine.prof
+        self._host = prof.host_control if prof else None
+        self.start = self._host.start_ns if self._host and self._host.clock else NEVER
+        self.stop = -NEVER
+        self.dated = True
+
+    def appends(self, name: str, size: int, read: Callable[[], Iterable[bytes]]) -> list[Append]:
+        """In order. Once all files have been through this, `start` and `stop` are known."""
+        found: list[Append] = []
+        if (file := framework.FILE.fullmatch(name)) and (file["op_range"] or file["op_mark"]):
+            found = self._bursts(file[0], bool(file["op_mark"]), read())
+        elif (file := msprof.FILE.fullmatch(name)) and file["control"]:
+            found = [] if "end_info" in name else [Append(AT_START, size)]
+        elif file and file["log"]:
+            found = self._device_slice(int(file["device"] or -1), file["log"], size, read())
+        elif file and file["kind"] and "_dic" in file["kind"]:
+            found = [Append(self.start + SECOND, size)] if self.start < NEVER else []
+        elif file and file["kind"]:
+            found = self._host_slice(file["kind"], read())
+        return found if found and found[-1].size == size else [*found, Append(AT_STOP, size)]
+
+    def _seen(self, times: Array) -> Array:
+        self.start, self.stop = int(times.min(initial=self.start)), int(times.max(initial=self.stop))
+        return times
+
+    def _host_slice(self, kind: str, chunks: Iterable[bytes]) -> list[Append]:
+        if not (clock := self._host and self._host.clock):
+            return []
+        size = _HOST_RECORD_BYTES[kind.partition(".")[0].lower()]
+        data = b"".join(chunks)
+        records = np.frombuffer(data, host_layout(size, end=(24, "<i8")), len(data) // size)
+        # A span is written when it ends.
+        ticks = (
+            np.maximum(records["time"], records["end"]) if size == _HOST_RECORD_BYTES["api_event"] else records["time"]
+        )
+        sound = clock.plausible(ticks)
+        times = np.full(len(ticks), self.start)
+        times[sound] = self._seen(clock.to_ns(ticks[sound]))
+        times = np.maximum.accumulate(times)
+        lasts = np.flatnonzero(np.diff(times // GRAIN_NS, append=NEVER))
+        return list(map(Append, times[lasts].tolist(), ((lasts + 1) * size).tolist()))
+
+    def _device_slice(self, device: int, log: str, size: int, chunks: Iterable[bytes]) -> list[Append]:
+        """A full slice lands whole, after its last task. Records straddle slices, so their magic finds them."""
+        control = self._engine.prof and self._engine.prof.device_controls.get(device)
+        if log == "ts_track" or not (control and control.clock):
+            return []
+        tail = b"".join(chunks)[-STDIO_BYTES:]
+        places = range(max(0, len(tail) - _DEVICE_RECORD.itemsize + 1))
+        ticks = np.array(
+            [
+                np.frombuffer(tail, _DEVICE_RECORD, 1, at)["time"][0]
+                for at in places
+                if tail[at + 2 : at + 4] == MAGIC.to_bytes(2, "little")
+            ],
+            np.int64,
+        )
+        times = self._seen(control.clock.to_ns(ticks[control.clock.plausible(ticks)]))
+        return [Append(int(times.max()), size)] if len(times) else []
+
+    def _bursts(self, name: str, is_queue: bool, chunks: Iterable[bytes]) -> list[Append]:
+        found: list[Append] = []
+        count = 0
+        for times, offsets, (gathered, is_torn) in self._records(name, is_queue, chunks):
+            for index in range(-(count + 1) % gathered, len(times), gathered):
+                size = int(offsets[index]) // STDIO_BYTES * STDIO_BYTES if is_torn else int(offsets[index])
+                found.append(Append(max([int(times[index]), *(each.time for each in found[-1:])]), size))
+            count += len(times)
+        return found
+
+    def _records(
+        self, name: str, is_queue: bool, chunks: Iterable[bytes]
+    ) -> Iterator[tuple[Array, Array, tuple[int, bool]]]:
+        store, is_torch = self._engine.store, "torch." in name
+        layouts = op_mark.LAYOUTS if is_queue else op_range.LAYOUTS
+        reader = TlvReader(Inbox(name, "", store.spool, store.problems), layouts, lambda *_: (0,), width=1)
+        clocks = self._engine.framework.anchored_clocks(self._host, is_torch)
+        self.dated = bool(clocks)
+        clocks = clocks or [Clock(self._engine.settings.counter_mhz or 1000, dated=False)]
+        for data in chunks:
+            if (found := reader.read(Piece(name, 0, data))) and len(found[0]):
+                ticks = found[0]["time" if is_queue else "end"]
+                clock = nearest(clocks, ticks)
+                sound = clock.plausible(ticks)
+                writer = (
+                    _TORCH if is_torch else _MINDSPORE if reader.layout is op_range.MINDSPORE_2_6 else _OLD_MINDSPORE
+                )
+                times = clock.to_ns(ticks[sound])
+                if self.dated or not (self._host and self._host.clock):
+                    yield self._seen(times), found[2][sound], writer

@@ -1,0 +1,1 @@
+"""Finds slow steps and regressions, and explains them."""

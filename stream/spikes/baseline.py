@@ -1,0 +1,60 @@
+"""What is normal for a series: medians and spreads over its latest ordinary steps."""
+
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from ..results import Step
+
+SIZE = 256
+MIN_STEPS = 5
+STEP = "step"
+# Midway between a spike worth a fifth of a step and what 3% jitter reaches once in 50,000 steps.
+SPIKE_SHARE = 0.125
+SPIKE_SIGMAS = 7
+
+Figures = dict[str, int]  # nanoseconds: of the whole step, and of each phase if it has any
+
+
+def figures_of(step: Step) -> Figures:
+    return {} if step.duration_ns is None else {STEP: step.duration_ns} | step.phases()
+
+
+class Baseline:
+    def __init__(self, steps: Iterable[Figures] = ()) -> None:
+        self._steps: deque[Figures] = deque()
+        self._sorted: dict[str, list[int]] = {}
+        for figures in steps:
+            self.add(figures)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Figures]:
+        return iter(self._steps)
+
+    def add(self, figures: Figures) -> None:
+        self._steps.append(figures)
+        for name, value in figures.items():
+            insort(self._sorted.setdefault(name, []), value)
+        if len(self._steps) > SIZE:
+            for name, value in self._steps.popleft().items():
+                del self._sorted[name][bisect_left(self._sorted[name], value)]
+
+    def medians(self) -> Figures:
+        """Of the figures that enough steps have had."""
+        return {
+            name: (values[len(values) // 2] + values[(len(values) - 1) // 2]) // 2
+            for name, values in self._sorted.items()
+            if len(values) >= MIN_STEPS
+        }
+
+    def sigma(self, name: str) -> float:
+        """The standard deviation that the quartiles imply."""
+        values = self._sorted[name]
+        return (values[-1 - len(values) // 4] - values[len(values) // 4]) / 1.349
+
+    def spike_margin(self, name: str, step_ns: int) -> float:
+        """A spike must matter against the whole step, and stand out of the noise. Few steps tell less of either."""
+        floor = SPIKE_SHARE * step_ns
+        return max(floor, SPIKE_SIGMAS * self.sigma(name) - floor) * (1 + 2 / len(self._sorted[name]))

@@ -1,0 +1,1 @@
+"""Turns marks and tasks into steps."""

@@ -1,0 +1,87 @@
+"""Copies a batch of steps' kernels, collectives and host ranges out of the spool, to be kept in memory."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..columns.joins import distinct_values, groups
+from ..columns.rows import TASK, Array, OpKind, TaskFlag, column_at, convert, join, pick
+from ..results import HOST_RANGE, LINK, ON_AI_CPU, Links
+from ..store.launch_origins import Origins, launching_ops, mark_at
+from ..store.store import Store
+
+MAX_DEVICE_ROWS = 200_000  # in one batch; a step with more keeps no links
+MAX_HOST_ROWS = 150_000  # a step with more keeps the longest
+NAME_BYTES = 120  # what Python spends on a name besides its text
+_AI_CPU = re.compile("AI_?CPU")
+
+
+def link_rows(store: Store, rows: Array, flags: int, known: Origins | None = None) -> Array:
+    """Tasks or collectives, each with the op that launched it."""
+    ops, op = launching_ops(store, rows, known)
+    links = convert(rows, LINK)
+    for column, source in (("op", "name"), ("op_thread", "thread"), ("op_start", "start")):
+        links[column] = column_at(ops, source, op, 0)
+    links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
+    if rows.dtype == TASK:
+        for core in distinct_values(rows["type"])[0].tolist():
+            if _AI_CPU.search(store.strings[core]):
+                links["flags"][rows["type"] == core] |= ON_AI_CPU
+    return links
+
+
+def host_ranges(store: Store, low: int, high: int) -> Iterator[Array]:
+    """Batches of the ranges that touch `low..high` and say what the host was doing."""
+    for table in (store.ops, store.pauses):
+        for ops in table.overlapping(low, high):
+            yield pick(ops, (ops["kind"] != OpKind.MARK) & (ops["kind"] != OpKind.SEND))
+
+
+def names_in(store: Store, rows: Array, host: Array) -> dict[int, str]:
+    identities, _ = distinct_values(np.concatenate([rows["name"], rows["op_type"], rows["op"], host["name"]]))
+    return {identity: sys.intern(store.strings[identity]) for identity in identities.tolist()}
+
+
+class LinkCollector:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._parts: list[tuple[Array, Array]] = []
+        self._room = MAX_DEVICE_ROWS
+
+    def add(self, rows: Array, owner: Array, known: Origins | None, wanted: Array, flags: int) -> None:
+        self._room -= int(wanted.sum())
+        if self._room < 0:
+            self._parts.clear()
+            return
+        known = known and Origins(known.time[wanted], known.thread[wanted])
+        self._parts.append((link_rows(self._store, pick(rows, wanted), flags, known), owner[wanted]))
+
+    def split(self, steps: Array, with_host: bool) -> list[Links | None]:
+        """One entry for each row of `steps`, which may be fewer than the marks that were collected for."""
+        if self._room < 0:
+            return [None] * len(steps)
+        owner = np.concatenate([np.zeros(0, np.intp), *(owner for _, owner in self._parts)])
+        rows, owner = pick(join((rows for rows, _ in self._parts), LINK), owner < len(steps)), owner[owner < len(steps)]
+        rows["start"] += steps["offset"][owner]
+        rows["end"] += steps["offset"][owner]
+        host, host_owner = self._host_ranges(steps) if with_host else (np.zeros(0, HOST_RANGE), owner[:0])
+        names = names_in(self._store, rows, host)
+        share = (sum(map(len, names.values())) + NAME_BYTES * len(names)) // len(steps)
+        on_device, on_host = dict(groups(owner)), dict(groups(host_owner))
+        return [
+            Links(start, end, rows.take(on_device.get(place, [])), host.take(on_host.get(place, [])), names, share)
+            for place, (start, end) in enumerate(steps[["start", "end"]].tolist())
+        ]
+
+    def _host_ranges(self, steps: Array) -> tuple[Array, Array]:
+        """Those that start in each mark, and so had ended or been handed on when the mark was written."""
+        marks = np.zeros(len(steps), HOST_RANGE)
+        marks["start"], marks["end"] = steps["mark_start"], steps["mark_end"]
+        host = np.zeros(0, HOST_RANGE)
+        for ops in host_ranges(self._store, int(marks["start"].min()), int(marks["end"].max())):
+            host = join((host, convert(pick(ops, mark_at(marks, ops["start"]) >= 0), HOST_RANGE)), HOST_RANGE)
+            if len(host) > MAX_HOST_ROWS:
+                host = host.take(np.sort(np.argsort(host["start"] - host["end"])[: MAX_HOST_ROWS // 2]))
+        return host, mark_at(marks, host["start"])

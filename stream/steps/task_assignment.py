@@ -1,0 +1,81 @@
+"""Which device work belongs to which mark."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..columns.rows import NEVER, NO_TIME, Array, TaskFlag, column_at, columns, flagged, pick
+from ..columns.table import Table
+from ..store.launch_origins import Origins, mark_at, origins
+from ..store.store import Store, Timeline, lead_of
+from .step_links import LinkCollector
+
+# `opening` and `closing` are the start of the task that was launched first and the end of the one launched last.
+OWNED = columns(i8="first last lead tasks work kernels linked lost unfinished first_launch last_launch opening closing")
+
+
+def asking_marks(store: Store, rows: Array, known: Origins) -> Array:
+    """The index of the host mark in which each task was asked for, or else launched. -1 if there is none."""
+    around = store.marks.containing(np.concatenate((known.time, rows["launch"])))
+    found = mark_at(around, known.time)
+    return column_at(around, "index", np.where(found >= 0, found, mark_at(around, rows["launch"])), -1)
+
+
+class Ownership:
+    """Host marks own what they launched up to `until`. The device's own marks own what starts in them."""
+
+    def __init__(
+        self, store: Store, timeline: Timeline, marks: Array, until: int | None, links: LinkCollector | None
+    ) -> None:
+        self.totals = np.zeros(len(marks), OWNED)
+        for column in ("first", "first_launch"):
+            self.totals[column] = NEVER
+        for column in ("last", "last_launch"):
+            self.totals[column] = NO_TIME
+        self._store, self._marks, self._until = store, marks, until
+        for tasks, owner, known in self._owned(timeline.tasks):
+            self._add_tasks(tasks, owner)
+            if links:
+                links.add(tasks, owner, known, flagged(tasks, TaskFlag.KERNEL), 0)
+        for tasks, owner, _ in self._owned(timeline.lost):
+            self._count("lost", owner)
+            self._count("unfinished", owner[flagged(tasks, TaskFlag.UNFINISHED)])
+        if links:
+            for rows, owner, known in self._owned(timeline.collectives):
+                links.add(rows, owner, known, np.ones(len(rows), bool), TaskFlag.COLLECTIVE)
+
+    def _owned(self, table: Table) -> Iterator[tuple[Array, Array, Origins | None]]:
+        marks, low = self._marks, int(self._marks["start"].min())
+        if self._until is None:
+            for rows in table.overlapping(low, int(marks["end"].max())):
+                owner = mark_at(marks, rows["start"])
+                yield pick(rows, owner >= 0), owner[owner >= 0], None
+            return
+        for rows in table.overlapping(low, self._until, "launch"):
+            time, thread = known = origins(self._store, rows)
+            # An earlier mark may have asked for what was launched during these.
+            owner = asking_marks(self._store, rows, known) - marks["index"][0]
+            own = (owner >= 0) & (owner < len(marks))
+            yield pick(rows, own), owner[own], Origins(time[own], thread[own])
+
+    def _count(self, column: str, owner: Array) -> None:
+        self.totals[column] += np.bincount(owner, minlength=len(self.totals))
+
+    def _add_tasks(self, tasks: Array, owner: Array) -> None:
+        totals, computes = self.totals, flagged(tasks, TaskFlag.COMPUTE)
+        self._count("tasks", owner)
+        self._count("work", owner[flagged(tasks, TaskFlag.KERNEL | TaskFlag.COLLECTIVE)])
+        self._count("kernels", owner[computes & (tasks["launch"] != NO_TIME)])
+        self._count("linked", owner[computes & flagged(tasks, TaskFlag.LINKED)])
+        np.minimum.at(totals["first"], owner, tasks["start"])
+        np.maximum.at(totals["last"], owner, tasks["end"])
+        np.maximum.at(totals["lead"], owner, lead_of(tasks))
+        for best, launch, time, column, unset in (
+            (np.minimum, "first_launch", "start", "opening", NEVER),
+            (np.maximum, "last_launch", "end", "closing", NO_TIME),
+        ):
+            before = totals[launch].copy()
+            best.at(totals[launch], owner, tasks["launch"])
+            totals[column][totals[launch] != before] = unset
+            leads = tasks["launch"] == totals[launch][owner]
+            best.at(totals[column], owner[leads], tasks[time][leads])

@@ -1,0 +1,99 @@
+"""From a launch back to the framework op that asked for it, through the hand-offs between threads.
+
+A flow id may serve several hand-offs in a chain, so a receiver belongs to the last sender of its id before it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.joins import Keyed, innermost, outermost
+from ..columns.rows import NEVER, NO_TIME, SECOND, Array, OpKind, column_at, pick
+from ..columns.table import BLOCK_ROWS
+from .store import Store
+
+MAX_HOPS = 8  # MindSpore's longest chain has four
+OVERTAKEN_NS = SECOND
+HANDOFF_PATIENCE_NS = 120 * SECOND
+
+
+class Origins(NamedTuple):
+    """When and where each task was first asked for: its launch, if no hand-off led to it."""
+
+    time: Array
+    thread: Array
+
+
+def senders_of(store: Store, receivers: Array) -> tuple[Array, Array]:
+    senders = store.senders.containing(receivers["flow"], "flow")
+    return senders, Keyed(senders["flow"], senders["start"]).latest(receivers["flow"], receivers["start"])
+
+
+def origins(store: Store, tasks: Array) -> Origins:
+    time, thread = tasks["launch"].copy(), tasks["thread"].copy()
+    handed = np.flatnonzero(time != NO_TIME)
+    for _ in range(MAX_HOPS if len(store.senders) else 0):
+        receivers = store.receivers.containing(time[handed])
+        receiver = innermost(receivers, thread[handed], time[handed])
+        if not (receiver >= 0).any():
+            break
+        senders, sender = senders_of(store, receivers.take(receiver[receiver >= 0]))
+        handed, sender = handed[receiver >= 0][sender >= 0], sender[sender >= 0]
+        time[handed], thread[handed] = senders["start"][sender], senders["thread"][sender]
+    return Origins(time, thread)
+
+
+def launching_ops(store: Store, tasks: Array, known: Origins | None = None) -> tuple[Array, Array]:
+    """Ops, and each task's among them: MindSpore's range around the launch, or else the op that it came from."""
+    ops = store.ops.containing(tasks["launch"])
+    ops = pick(ops, ops["kind"] == OpKind.LAUNCH)
+    found = outermost(ops, tasks["thread"], tasks["launch"])
+    rest = np.flatnonzero((found < 0) & (tasks["launch"] != NO_TIME))
+    if len(rest) and len(store.ops):
+        time, thread = (known.time[rest], known.thread[rest]) if known else origins(store, tasks.take(rest))
+        others = store.ops.containing(time)
+        others = pick(others, others["kind"] <= OpKind.DATA_WAIT)
+        other = innermost(others, thread, time)
+        found[rest] = np.where(other >= 0, other + len(ops), -1)
+        ops = np.concatenate((ops, others), dtype=ops.dtype)
+    return ops, found
+
+
+def mark_at(marks: Array, times: Array) -> Array:
+    """The place in `marks` of the last one to start before each time, if it holds that time."""
+    order = np.argsort(marks["start"], kind="stable")
+    place = np.append(order, -1)[np.searchsorted(marks["start"][order], times, "right") - 1]
+    return np.where(times <= column_at(marks, "end", place, NO_TIME - 1), place, -1)
+
+
+def drained_at(store: Store, marks: Array, final: bool) -> Array:
+    """When the other threads had done all that each mark handed them. NEVER while a hand-off is still awaited."""
+    drained: Array = marks["end"].copy()
+    for senders in store.senders.overlapping(int(marks["start"].min()), int(marks["end"].max())):
+        owner = mark_at(marks, senders["start"])
+        for _ in range(MAX_HOPS):
+            senders, owner = pick(senders, owner >= 0), owner[owner >= 0]
+            receivers = store.receivers.containing(senders["flow"], "flow")
+            found = Keyed(receivers["flow"], receivers["start"]).earliest(senders["flow"], senders["start"])
+            if not final and (found < 0).any():
+                drained[owner[found < 0][_awaited(store, pick(senders, found < 0))]] = NEVER
+            end = column_at(receivers, "end", found, NO_TIME)
+            np.maximum.at(drained, owner, end)
+            # What the others handed on, they did within the mark.
+            late = np.flatnonzero(end > marks["end"][owner])
+            if not len(late):
+                break
+            receivers = receivers.take(found[late])
+            senders = store.senders.between(int(receivers["start"].min()), int(receivers["end"].max()))
+            owner = np.append(owner[late], -1)[innermost(receivers, senders["thread"], senders["start"])]
+    return drained
+
+
+def _awaited(store: Store, senders: Array) -> Array:
+    """The writer drops records when its queue is full, which shows once a later hand-off of that thread is done."""
+    recent = store.receivers.read(max(0, len(store.receivers) - BLOCK_ROWS), len(store.receivers))
+    done, found = senders_of(store, recent)
+    done = done.take(found[found >= 0])
+    overtaken = Keyed(done["thread"], done["start"]).earliest(senders["thread"], senders["start"] + OVERTAKEN_NS) >= 0
+    awaited: Array = ~overtaken & (senders["start"] + HANDOFF_PATIENCE_NS > store.ops.extent()[1])
+    return awaited

@@ -1,0 +1,75 @@
+"""Names cut down to their kind. Raw ones hold shapes, addresses, paths and counters."""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+from ..columns.rows import OpKind, TaskFlag
+
+OTHER = "other"
+TENSOR_COLUMNS = tuple(f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats"))
+_MARK = re.compile(r"ProfilerStep#([0-9]{1,18})(?![0-9])")
+_LAUNCH = re.compile("KernelLaunch|LaunchTask")
+_DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
+_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
+_TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
+_BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
+_VARYING = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])[0-9]+|(?<=-op)[0-9]+")
+_COLLECTIVE = re.compile(r"^(hcom_|Hcom|hccl_?)|(Mc2)?(Aicpu|Aiv)Kernel$|_$")
+_PIPELINE = re.compile(
+    r"(hcom_|Hcom|hccl_?|nccl)?(send|receive|recv|\w*SendRecv)(_|-op|$|AicpuKernel|AivKernel)", re.IGNORECASE
+)
+
+
+def name_hash(text: str) -> int:
+    """CANN's id for a text, such as a group's name."""
+    high = low = 0
+    for byte in text.encode():
+        high, low = (high * 29 + byte) & 0xFFFFFFFF, (low * 131 + byte) & 0xFFFFFFFF
+    return high << 32 | low
+
+
+def range_meaning(name: str) -> tuple[OpKind, int]:
+    """A host range's kind, and its number if it is a step's mark or else -1."""
+    if mark := _MARK.search(name):
+        return OpKind.MARK, int(mark[1])
+    if name == "flow":
+        return OpKind.SEND, -1
+    if _LAUNCH.search(name):
+        return OpKind.LAUNCH, -1
+    if _DATA_WAIT.match(name):
+        return OpKind.DATA_WAIT, -1
+    return OpKind.IDLE if _IDLE.match(name) else OpKind.WORK, -1
+
+
+def kernel_flags(name: str) -> int:
+    """For a task that ran on a core. Some of those only move a collective's data."""
+    if name.startswith("Lccl"):
+        return 0
+    return TaskFlag.KERNEL | (0 if name.endswith(("AicpuKernel", "AivKernel")) else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
+
+
+def is_pipeline(name: str, group: str, not_pipeline_groups: Collection[str]) -> bool:
+    """Whether a collective counts as bubble. An export may give only the last three digits of its group's id."""
+    if not _PIPELINE.match(name.rpartition("/")[2]):
+        return False
+    excluded = {*not_pipeline_groups, *(str(name_hash(each)) for each in not_pipeline_groups if not each.isdecimal())}
+    return not (group in excluded or (len(group) == 3 and any(each.endswith(group) for each in excluded)))
+
+
+@lru_cache(4096)
+def kernel_type(name: str, stated: str) -> str:
+    """Level0 states no type, but its names end in one: `aclnnCast_CastAiCore_Cast`, `Default/net/MatMul-op12`."""
+    kind = stated or _BINARY.sub("", name.rpartition("/")[2]).rpartition("_")[2]
+    return kind if _TYPE.fullmatch(kind) else OTHER
+
+
+@lru_cache(256)
+def collective_type(item: str) -> str:
+    return kernel_type(_COLLECTIVE.sub("", item), "")
+
+
+@lru_cache(4096)
+def range_kind(name: str) -> str:
+    """For comparing a host range with its like in other steps. This is no label: it may still hold a path."""
+    return _VARYING.sub("N", name[-200:])
