@@ -8,11 +8,11 @@ from http import HTTPStatus
 
 import msgspec
 
-from ..exporters.labels import Labels
-from ..exporters.series import Series
-from ..exporters.series_totals import rank_of, steps_to_advise_on
+from ..exporters.series.advice_input import rank_of, steps_to_advise_on
+from ..exporters.series.api_views import View, kernel_views, series_view, spike_view, step_views
+from ..exporters.series.labels import Labels
+from ..exporters.series.series import Series
 from ..exporters.trace.excerpt import excerpt
-from ..exporters.views import View, kernel_views, series_view, spike_view, step_views
 from ..stream.costs.advice import advise_runs
 from ..stream.costs.pipeline import Shape
 from .service import Service

@@ -15,7 +15,7 @@ from operator import or_
 
 import msgspec
 
-from ..exporters.views import View
+from ..exporters.series.api_views import View
 from ..stream.columns.rows import SECOND
 from ..stream.formats.file_format import Part
 from ..stream.waiting import DUE_SECONDS

@@ -1,6 +1,6 @@
 """From the config to the options of the final files."""
 
-from ..exporters.output import Options
+from ..exporters.writing.output import Options
 from .config import Config, ConfigError, step_ranges
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ..exporters.manifest import extent
-from ..exporters.series import Series
+from ..exporters.series.series import Series
 from ..stream.columns.rows import NO_TIME, SECOND
 from ..stream.engine import Progress
 from ..stream.results import Finished, Tally

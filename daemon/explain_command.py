@@ -11,8 +11,8 @@ from urllib.parse import urlencode
 import click
 import msgspec
 
+from ..exporters.series.api_views import View, spike_view
 from ..exporters.trace.excerpt import excerpt
-from ..exporters.views import View, spike_view
 from ..stream.costs.advice import Advice, advise_runs
 from ..stream.costs.pipeline import Shape
 from ..stream.costs.waste import measure_waste

@@ -14,7 +14,7 @@ from typing import IO, cast
 import msgspec
 
 from ..exporters.manifest import Manifest, SourceFile
-from ..exporters.output import Output
+from ..exporters.writing.output import Output
 from ..stream.formats.common.unzip import is_zipped, plain_name
 from .choices import options_of
 from .config import Config, ConfigError

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from ..exporters.labels import Labels
-from ..exporters.series import Arrival, Series
+from ..exporters.series.labels import Labels
+from ..exporters.series.series import Arrival, Series
 from ..stream.columns.rows import SECOND
 from ..stream.results import Finished
 from ..stream.spikes.monitor import Spike

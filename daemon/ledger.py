@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ..exporters.series import Arrival, Series
+from ..exporters.series.series import Arrival, Series
 from ..stream.results import Finished, Tally
 
 _HOST = -1  # in place of a device's number

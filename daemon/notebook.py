@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ..exporters.columns import STEP_TYPES, Columns
-from ..exporters.kernel_columns import KERNEL_TYPES, kernel_columns
+from ..exporters.dataframes.kernels import KERNEL_TYPES, kernel_columns
+from ..exporters.dataframes.table import STEP_TYPES, Columns
 from ..exporters.manifest import Manifest
 from ..stream.columns.rows import Array, join, pick
 from ..stream.kernel_rows import KERNEL, kernels

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..exporters.labels import Labels, RankInfo
 from ..exporters.manifest import Manifest, SourceFile, counts, extent
+from ..exporters.series.labels import Labels, RankInfo
 from ..stream.columns.rows import SECOND
 from ..stream.engine import Engine, Progress, Settings
 from ..stream.notes import notes

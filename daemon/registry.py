@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from ..exporters.labels import Labels
-from ..exporters.metrics import DaemonFigures
-from ..exporters.saved_series import SavedSeries
-from ..exporters.series import Series
+from ..exporters.prometheus.metrics import DaemonFigures
+from ..exporters.series.labels import Labels
+from ..exporters.series.saved import SavedSeries
+from ..exporters.series.series import Series
 from .config import Config
 from .history.live import LiveHistory
 from .state import Owned, SavedCapture, StateFile

@@ -19,7 +19,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
-from ..exporters.metrics import metrics_text
+from ..exporters.prometheus.metrics import metrics_text
 from .api import Api, ApiError
 from .connections import BoundedServer
 from .service import Service

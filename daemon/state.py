@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..exporters.labels import Labels
-from ..exporters.saved_series import SavedSeries
+from ..exporters.series.labels import Labels
+from ..exporters.series.saved import SavedSeries
 from .database import Format, open_database
 from .ledger import Ledger
 

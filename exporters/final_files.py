@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from . import tables
-from .output import Output, Writer
 from .tables.passed_on import pass_on
 from .trace import write_trace
+from .writing.output import Output, Writer
 
 WRITERS = Writer("trace_view", write_trace), *tables.WRITERS
 

@@ -12,9 +12,9 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from stepwatch.exporters.output import Options, Output
 from stepwatch.exporters.tables.communication import WRITERS
 from stepwatch.exporters.tables.step_windows import step_windows
+from stepwatch.exporters.writing.output import Options, Output
 from stepwatch.stream.columns import external_sort as sorter
 from stepwatch.stream.columns import table
 from stepwatch.stream.columns.rows import NEVER, NO_TIME

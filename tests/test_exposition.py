@@ -7,9 +7,9 @@ from prometheus_client import exposition, parser
 from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
 
-from stepwatch.exporters.labels import Labels, RankInfo
-from stepwatch.exporters.metrics import DaemonFigures, metrics_text
-from stepwatch.exporters.series import Arrival, Series
+from stepwatch.exporters.prometheus.metrics import DaemonFigures, metrics_text
+from stepwatch.exporters.series.labels import Labels, RankInfo
+from stepwatch.exporters.series.series import Arrival, Series
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import Job
 from support.engine import fed, files_of, simulated

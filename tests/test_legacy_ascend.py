@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.exporters.output import Options, Output
 from stepwatch.exporters.tables import legacy
+from stepwatch.exporters.writing.output import Options, Output
 from stepwatch.stream.formats.legacy.notes import legacy_notes
 from stepwatch.stream.simulator import Job
 from support.commands import read_csv

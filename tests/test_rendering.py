@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwatch.exporters.rendering import Number, Unless, microseconds, render
+from stepwatch.exporters.writing.column_text import Number, Unless, microseconds, render
 from stepwatch.stream.columns.joins import by_start, map_distinct
 from stepwatch.stream.formats.common.byte_slices import distinct_slices
 

@@ -11,11 +11,11 @@ import pytest
 from msgspec.json import decode as json_decode
 from msgspec.json import encode as json_encode
 
-from stepwatch.exporters.activity import Activity
-from stepwatch.exporters.labels import Labels
-from stepwatch.exporters.recent import Recent
-from stepwatch.exporters.series import Arrival, Series
-from stepwatch.exporters.work import KERNEL_TYPES, TopTypes
+from stepwatch.exporters.series.kernel_totals import KERNEL_TYPES, TopTypes
+from stepwatch.exporters.series.labels import Labels
+from stepwatch.exporters.series.quantiles import Recent
+from stepwatch.exporters.series.run_state import Activity
+from stepwatch.exporters.series.series import Arrival, Series
 from stepwatch.stream.columns.rows import OpKind, TaskFlag
 from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
 from stepwatch.stream.simulator import Fault, Job

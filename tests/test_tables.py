@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from test_simulator import write_rank
 
-from stepwatch.exporters.output import cells
+from stepwatch.exporters.writing.output import cells
 from stepwatch.stream.simulator import Job
 from support.commands import Results
 from support.vendor import ns

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from math import inf
 
-from ...exporters.series import Series
+from ...exporters.series.series import Series
 from ...stream.kernel_rows import is_whole
 from ...stream.results import Finished
 from ..config import Config

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ...exporters.kernel_columns import kernel_columns
-from ...exporters.labels import RankInfo
+from ...exporters.dataframes.kernels import kernel_columns
+from ...exporters.series.labels import RankInfo
 from ...stream.columns.joins import groups
 from ...stream.kernel_rows import kernels
 from ...stream.results import Finished

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...exporters.columns import STEP_TYPES
-from ...exporters.kernel_columns import KERNEL_TYPES, Column
+from ...exporters.dataframes.kernels import KERNEL_TYPES, Column
+from ...exporters.dataframes.table import STEP_TYPES
 from ...stream.columns.joins import Keyed
 from ...stream.columns.rows import Array
 from ...stream.results import PHASES

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...exporters.merged.summary import RankSummary, count_waits
 from ...exporters.merged.table import CollectivesTable
-from ...exporters.output import Options
+from ...exporters.writing.output import Options
 from ...stream.alignment.clocks import Setting, solve
 from ...stream.alignment.links import Line, Linker
 from ...stream.alignment.meetings import Aligned, meet

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...exporters.merged.trace import DETAILS
-from ...exporters.output import Options
+from ...exporters.writing.output import Options
 from ...stream.columns.rows import pick
 from ..disk import MB
 from .windows import Recording

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from ...exporters.merged.trace import estimated_bytes
-from ...exporters.output import Options, Output
 from ...exporters.trace.layers import Layers
 from ...exporters.trace.parts import Stretches
+from ...exporters.writing.output import Options, Output
 from ...stream.alignment.rows import ROW, role_of
 from ...stream.columns.joins import distinct_values, map_distinct
 from ...stream.columns.rows import NO_TIME, Array, column_at, convert, join, pick

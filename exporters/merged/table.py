@@ -8,7 +8,7 @@ import numpy as np
 
 from ...stream.columns.rows import Array
 from ...stream.store.op_types import collective_type
-from ..output import as_text
+from ..writing.output import as_text
 from .summary import RankSummary
 
 HEADER = (

@@ -1,6 +1,6 @@
 """The tables of the vendor's analysis, under its names."""
 
-from ..output import Writer
+from ..writing.output import Writer
 from . import communication, legacy, memory
 from .api_statistic import write_api_statistic
 from .kernel_details import write_kernel_details

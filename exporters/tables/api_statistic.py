@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...stream.columns.rows import pick
-from ..output import Output
+from ..writing.output import Output
 from .statistics import Statistics
 
 HEADER = "Device_id", "Level", "API Name", "Time(us)", "Count", "Avg(us)", "Min(us)", "Max(us)", "Variance"

@@ -25,8 +25,8 @@ from ...stream.store.core_counters import Counters
 from ...stream.store.launch_origins import launching_ops
 from ...stream.store.op_types import TENSOR_COLUMNS
 from ...stream.store.store import Store, Timeline
-from ..output import MISSING, Output, cells
-from ..rendering import Number, Part, Unless, microseconds, render
+from ..writing.column_text import Number, Part, Unless, microseconds, render
+from ..writing.output import MISSING, Output, cells
 from .step_windows import Windows, step_windows
 
 _TIMES = "Accelerator Core", "Start Time(us)", "Duration(us)", "Wait Time(us)"

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...stream.columns.rows import TaskFlag, flagged, pick
 from ...stream.store.op_types import kernel_type
-from ..output import MISSING, Output
+from ..writing.output import MISSING, Output
 from .statistics import Statistics
 
 HEADER = (

@@ -12,8 +12,8 @@ from ...stream.formats.framework.op_range import SHAPES, STACK
 from ...stream.formats.framework.record_shapes import RECORD_SHAPES
 from ...stream.store.launch_origins import origins
 from ...stream.store.store import Store
-from ..output import Output, cells
-from ..rendering import microseconds, render
+from ..writing.column_text import microseconds, render
+from ..writing.output import Output, cells
 
 _TIMES = "Self Duration(us)", "Total Duration(us)"
 HEADER = (

@@ -9,7 +9,7 @@ from itertools import islice
 from ...stream.formats.common.unzip import plain_name
 from ...stream.formats.exports.summaries import SUMMARIES
 from ...stream.formats.file_format import File
-from ..output import Output, as_text
+from ..writing.output import Output, as_text
 
 BATCH_ROWS = 8192
 

@@ -11,8 +11,8 @@ import numpy as np
 from ...stream.columns.intervals import Intervals
 from ...stream.columns.joins import map_distinct
 from ...stream.columns.rows import NEVER, NO_TIME, Array, pick
-from ..output import Output
-from ..overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
+from ..writing.output import Output
+from ..writing.overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
 from .step_windows import Windows, step_windows
 
 BUBBLE = "Bubble"

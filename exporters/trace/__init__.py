@@ -1,5 +1,5 @@
 """trace_view.json: a Chrome trace with the vendor's layers."""
 
-from .files import write_trace
+from .splitting import write_trace
 
 __all__ = ["write_trace"]

@@ -11,8 +11,8 @@ from ...stream.columns.table import Spans, Table
 from ...stream.results import PHASES
 from ...stream.store.launch_origins import launching_ops
 from ...stream.store.store import Store, Timeline, lead_of
-from ..overlap import TRACKS, overlap_tracks
-from ..rendering import Number, Part
+from ..writing.column_text import Number, Part
+from ..writing.overlap import TRACKS, overlap_tracks
 from .events import Process, encode, members
 from .host_layers import annotations, described
 from .parts import within

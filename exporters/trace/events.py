@@ -9,7 +9,7 @@ import numpy as np
 from ...stream.columns.joins import groups
 from ...stream.columns.rows import Array, pick
 from ...stream.columns.table import ALWAYS, Spans
-from ..rendering import Number, Part, Unless, microseconds, render
+from ..writing.column_text import Number, Part, Unless, microseconds, render
 from .lanes import Lanes
 from .parts import within
 

@@ -9,7 +9,7 @@ from ...stream.columns.rows import Array, OpKind, column_at, pick
 from ...stream.columns.table import Spans
 from ...stream.store.launch_origins import senders_of
 from ...stream.store.store import Store
-from ..rendering import Number, each_line
+from ..writing.column_text import Number, each_line
 from .events import FIRST_EXTRA_THREAD, Process, encode
 from .scopes import Scopes
 

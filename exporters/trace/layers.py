@@ -6,7 +6,7 @@ from typing import IO
 from ...stream.columns.rows import NEVER, SECOND, Array
 from ...stream.columns.table import Spans
 from ...stream.store.clock import Clock
-from ..output import Output
+from ..writing.output import Output
 from .device_layers import DeviceLayers, Hosts
 from .events import Events, Process
 from .host_layers import cann_layer, cpu_layer, framework_layer

@@ -8,7 +8,7 @@ import numpy as np
 from ...stream.columns.rows import NEVER, NO_TIME, Array
 from ...stream.columns.table import Spans, Table
 from ...stream.steps.builder import STEP
-from ..output import Output
+from ..writing.output import Output
 
 
 class Part(NamedTuple):

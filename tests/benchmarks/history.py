@@ -30,8 +30,8 @@ from stepwatch.daemon.history.settings import HistorySettings
 from stepwatch.daemon.history.tables import of_records
 from stepwatch.daemon.registry import Registry, Writer
 from stepwatch.daemon.state import StateFile
-from stepwatch.exporters.labels import Labels
-from stepwatch.exporters.series import Arrival
+from stepwatch.exporters.series.labels import Labels
+from stepwatch.exporters.series.series import Arrival
 from stepwatch.stream.results import PHASES
 from stepwatch.stream.simulator import Job
 from support.files import write_job

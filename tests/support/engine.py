@@ -4,7 +4,7 @@ import io
 from collections import defaultdict, deque
 
 from stepwatch.exporters.final_files import write_all
-from stepwatch.exporters.output import Options, Output
+from stepwatch.exporters.writing.output import Options, Output
 from stepwatch.stream.engine import Engine, Settings
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import TrueStep, Write, simulate

@@ -1,6 +1,6 @@
 """What each collective spent its time on, and what went over each link."""
 
-from ...output import Writer
+from ...writing.output import Writer
 from .matrix import write_matrix
 from .times import write_times
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from ....stream.columns.rows import NEVER, NO_TIME
-from ...output import Output
+from ...writing.output import Output
 from ..step_windows import step_windows
 from .operators import Operator, operators
 

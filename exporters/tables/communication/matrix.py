@@ -9,7 +9,7 @@ import numpy as np
 
 from ....stream.columns.external_sort import BATCH_ROWS, Sorter
 from ....stream.columns.rows import UNSET, columns
-from ...output import Output
+from ...writing.output import Output
 from .by_step import BANDWIDTH, MILLION, SIZE, TIME, Members, ratio, write_by_step
 from .operators import Action, Operator
 

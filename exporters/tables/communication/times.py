@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ...output import Output
+from ...writing.output import Output
 from .by_step import BANDWIDTH, MILLION, SIZE, TIME, Members, ratio, write_by_step
 from .operators import Action, Operator, Task
 

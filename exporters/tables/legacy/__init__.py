@@ -1,6 +1,6 @@
 """MindSpore's own tables."""
 
-from ...output import Writer
+from ...writing.output import Writer
 from .ascend_ops import write_ai_core, write_ai_cpu
 from .cluster import write_cluster
 from .cpu_gpu_ops import write_cpu_ops, write_gpu_kernels, write_gpu_ops

@@ -7,7 +7,7 @@ from itertools import count
 from ....stream.formats.legacy.ai_cpu import Figures
 from ....stream.formats.legacy.op_names import short_name
 from ....stream.store.op_types import kernel_type
-from ...output import MISSING, Output
+from ...writing.output import MISSING, Output
 from .selection import MS, US, ascend_devices, file_number, kernels
 from .totals import add_up, regroup
 

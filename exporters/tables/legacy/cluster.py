@@ -11,7 +11,7 @@ from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
 from ....stream.steps.phases import occupancy
 from ....stream.store.store import Timeline
-from ...output import Output
+from ...writing.output import Output
 from .selection import MS, file_number
 
 HEADER = (

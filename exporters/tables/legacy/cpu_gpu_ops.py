@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Activity, Gpu
 from ....stream.formats.legacy.op_names import short_name, type_in
-from ...output import MISSING, Output
+from ...writing.output import MISSING, Output
 from .selection import MS, US, by_name, chosen, file_number
 from .totals import NOTHING, Total, add_up, regroup
 

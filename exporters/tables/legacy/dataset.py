@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ....stream.columns.joins import map_distinct
 from ....stream.columns.rows import Array, OpKind, pick
 from ....stream.formats.framework.op_range import CUSTOM
-from ...output import MISSING, Output
+from ...writing.output import MISSING, Output
 from .selection import US
 from .totals import add_up
 

@@ -15,7 +15,7 @@ from ....stream.formats.legacy.gpu import Activity, Gpu
 from ....stream.formats.legacy.op_names import short_name, type_in
 from ....stream.store.launch_origins import mark_at
 from ....stream.store.op_types import kernel_type
-from ...output import Output
+from ...writing.output import Output
 from .selection import MS, US, ascend_devices, chosen, file_number, kernels
 from .totals import add_up, regroup
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ....stream.formats.legacy.device_queue import DeviceQueue
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.pipeline import STAGES, Op, Pipeline
-from ...output import Output
+from ...writing.output import Output
 from .bottleneck import Stage, findings
 from .selection import file_number
 

@@ -8,7 +8,7 @@ from ....stream.columns.table import Table
 from ....stream.formats.legacy.devices import AI_CPU
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
-from ...output import Output
+from ...writing.output import Output
 from .totals import Total, add_up
 
 US, MS = 10**3, 10**6

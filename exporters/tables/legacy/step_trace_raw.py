@@ -9,7 +9,7 @@ from ....stream.columns.rows import NO_TIME, Array, pick
 from ....stream.formats.legacy.devices import TICK_NS
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.step_points import BATCH_STEPS, StepPoints
-from ...output import Output
+from ...writing.output import Output
 from .selection import file_number
 
 TRAINING = "start_point end_point total fp_point bp_point iteration_interval fp_and_bp tail".split()

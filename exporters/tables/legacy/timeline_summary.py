@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from ....stream.columns.rows import Array
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
-from ...output import Output
+from ...writing.output import Output
 from .selection import MS, ascend_devices, by_name, chosen, file_number, kernels
 from .totals import Total, add_up
 

@@ -1,6 +1,6 @@
 """The memory tables."""
 
-from ...output import Writer
+from ...writing.output import Writer
 from .memory_record import write_memory_record
 from .npu_module_mem import write_npu_module_mem
 from .operator_memory import write_operator_memory

@@ -8,7 +8,7 @@ import numpy as np
 from ....stream.columns.joins import groups
 from ....stream.columns.rows import Array, join, pick
 from ....stream.store.memory_tables import MB, MINDSPORE_MB, RECORD, TOTALS, Pool, blank
-from ...output import Output
+from ...writing.output import Output
 from .spelling import Spelling
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ....stream.columns.rows import pick
 from ....stream.store.memory_tables import KB, MB
-from ...output import Output
+from ...writing.output import Output
 from .spelling import Spelling
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ....stream.columns.rows import NEVER, pick
 from ....stream.formats.memory.lifetimes import allocations
 from ....stream.store.memory_tables import GE_PREFIX, KB, MB, TOTALS, Pool
-from ...output import Output
+from ...writing.output import Output
 from .spelling import Spelling
 
 HEADER = (

@@ -8,8 +8,8 @@ from typing import IO
 from ....stream.columns.joins import map_distinct
 from ....stream.columns.rows import NEVER, Array
 from ....stream.store.memory_tables import CPU
-from ...output import MISSING, Output, cells
-from ...rendering import Number, Part, Unless, microseconds, render
+from ...writing.column_text import Number, Part, Unless, microseconds, render
+from ...writing.output import MISSING, Output, cells
 
 
 class Spelling:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from ..output import Output
+from ..writing.output import Output
 from .layers import Layers
 from .parts import Part, Stretches
 

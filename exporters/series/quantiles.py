@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ..stream.spikes.baseline import Figures
+from ...stream.spikes.baseline import Figures
 
 SECONDS = 300  # longer than any scrape interval, so that a maximum is always scraped
 LEAST_STEPS = 16  # however old they are, for a job that is profiled only now and then

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..stream.costs.totals import Rank
-from ..stream.costs.waste import measure_waste
-from ..stream.results import Finished, Step
+from ...stream.costs.totals import Rank
+from ...stream.costs.waste import measure_waste
+from ...stream.results import Finished, Step
 from .series import Series
 
 # An answer takes time from the reading, so the series share a number of steps. Ranks do much the same in each.

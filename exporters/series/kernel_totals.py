@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from ..stream.columns.rows import SECOND
-from ..stream.results import Links
-from ..stream.spikes.breakdown import collective_totals, kernel_time, launch_delays
-from ..stream.store.op_types import OTHER
+from ...stream.columns.rows import SECOND
+from ...stream.results import Links
+from ...stream.spikes.breakdown import collective_totals, kernel_time, launch_delays
+from ...stream.store.op_types import OTHER
 
 KERNEL_TYPES = 20
 COLLECTIVE_TYPES = 12

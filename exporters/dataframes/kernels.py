@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..stream.columns.joins import distinct_values, map_distinct
-from ..stream.columns.rows import NO_TIME, UNSET, Array, TaskFlag, flagged
-from ..stream.formats.msprof.matching import NO_STREAM
-from ..stream.store.op_types import collective_type, kernel_type
-from ..stream.store.store import Store
+from ...stream.columns.joins import distinct_values, map_distinct
+from ...stream.columns.rows import NO_TIME, UNSET, Array, TaskFlag, flagged
+from ...stream.formats.msprof.matching import NO_STREAM
+from ...stream.store.op_types import collective_type, kernel_type
+from ...stream.store.store import Store
 
 _TEXTS = "name", "type", "kind", "input_shapes", "op"
 KERNEL_TYPES: dict[str, type] = {

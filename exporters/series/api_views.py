@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from ..stream.columns.rows import NO_TIME, TaskFlag
-from ..stream.results import Links, Step
-from ..stream.spikes.monitor import Spike
+from ...stream.columns.rows import NO_TIME, TaskFlag
+from ...stream.results import Links, Step
+from ...stream.spikes.monitor import Spike
 from .series import Series
 
 View = dict[str, Any]

@@ -7,8 +7,8 @@ from collections import Counter
 
 import msgspec
 
-from ..stream.results import Step
-from ..stream.spikes.detector import SavedDetector
+from ...stream.results import Step
+from ...stream.spikes.detector import SavedDetector
 from .labels import Labels, RankInfo
 from .series import DURATION_BUCKETS, Series
 

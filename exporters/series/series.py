@@ -6,15 +6,15 @@ from itertools import count
 from statistics import median_low
 from typing import NamedTuple
 
-from ..stream.columns.rows import SECOND
-from ..stream.results import PHASES, Finished, Step
-from ..stream.spikes.baseline import figures_of
-from ..stream.spikes.monitor import Monitor, Spike
-from .activity import Activity
+from ...stream.columns.rows import SECOND
+from ...stream.results import PHASES, Finished, Step
+from ...stream.spikes.baseline import figures_of
+from ...stream.spikes.monitor import Monitor, Spike
+from .kernel_totals import Work
 from .labels import Labels, RankInfo
-from .recent import LEAST_STEPS, Recent
+from .quantiles import LEAST_STEPS, Recent
+from .run_state import Activity
 from .spike_counts import SpikeCounts
-from .work import Work
 
 _EACH_DECADE = 10, 15, 20, 30, 50, 70
 DURATION_BUCKETS = (

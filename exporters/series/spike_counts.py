@@ -2,9 +2,9 @@
 
 from collections import Counter, deque
 
-from ..stream.spikes.baseline import STEP
-from ..stream.spikes.detector import SIGNALS
-from ..stream.spikes.monitor import Spike
+from ...stream.spikes.baseline import STEP
+from ...stream.spikes.detector import SIGNALS
+from ...stream.spikes.monitor import Spike
 
 RECENT_STEPS = 100
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Self, get_args, get_type_hints
 
 import numpy as np
 
-from ..stream.columns.rows import Array
-from ..stream.results import Step
+from ...stream.columns.rows import Array
+from ...stream.results import Step
 
 if TYPE_CHECKING:
     import pandas

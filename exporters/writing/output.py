@@ -9,10 +9,10 @@ from typing import IO, Literal, NamedTuple, TextIO
 import msgspec
 import numpy as np
 
-from ..stream.columns.intervals import Intervals
-from ..stream.columns.rows import NEVER, NO_TIME, Array, join, pick
-from ..stream.engine import Engine
-from ..stream.steps.builder import STEP
+from ...stream.columns.intervals import Intervals
+from ...stream.columns.rows import NEVER, NO_TIME, Array, join, pick
+from ...stream.engine import Engine
+from ...stream.steps.builder import STEP
 
 MISSING = "N/A"
 _FORMULA = tuple("=+-@\t\r\n")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..stream.columns.rows import SECOND
-from ..stream.engine import FORMATS
-from ..stream.spikes.baseline import STEP
-from .activity import RunState
-from .exposition import escaped, heading, line_format, number
-from .labels import Labels, RankInfo
-from .series import DURATION_BUCKETS, Series
+from ...stream.columns.rows import SECOND
+from ...stream.engine import FORMATS
+from ...stream.spikes.baseline import STEP
+from ..series.labels import Labels, RankInfo
+from ..series.run_state import RunState
+from ..series.series import DURATION_BUCKETS, Series
+from .text_format import escaped, heading, line_format, number
 
 # A value, or a mapping from each of the family's own labels in turn. None is unknown, and is left out.
 Values = float | Mapping[str, "Values"] | None

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..stream.columns.rows import Array
+from ...stream.columns.rows import Array
 
 _GROUP = 10_000
 _PAD = ord(" ")

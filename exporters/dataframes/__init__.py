@@ -1,0 +1,1 @@
+"""Steps and kernels as columns, for notebooks and Parquet."""

@@ -1,0 +1,1 @@
+"""The metrics of one run, worker and device, across all its captures."""

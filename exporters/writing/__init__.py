@@ -1,0 +1,1 @@
+"""What the writers of final files share."""
