@@ -11,12 +11,12 @@ from ..stream.engine import Progress
 from ..stream.formats.registry import form_of
 from ..stream.results import Finished, Step
 from .config import Config, ConfigError, step_ranges
-from .discovery import OnError, Source, walk
-from .disk import MB, require_room
-from .finalize import finalize
-from .own_output import is_merged_trace
-from .reading import Reading
-from .tail import Rewritten, survey
+from .discovery.own_output import is_merged_trace
+from .discovery.sources import OnError, Source, walk
+from .reading.finalize import finalize
+from .reading.reader import Reading
+from .reading.tail import Rewritten, survey
+from .system.disk import MB, require_room
 
 OnProgress = Callable[[str, int, int | None], None]  # what is being done, how much of it, and out of how much
 

@@ -16,10 +16,10 @@ from ..stream.columns.rows import Array, join, pick
 from ..stream.kernel_rows import KERNEL, kernels
 from .analysis import Analysis, find_captures
 from .config import Config, ConfigError, step_ranges
-from .discovery import Source
-from .naming import window_order
-from .none_found import none_found
-from .text import describe, printable, text_of
+from .discovery.names import window_order
+from .discovery.not_found_message import none_found
+from .discovery.sources import Source
+from .system.safe_text import describe, printable, text_of
 
 _WHO: dict[str, type] = {"capture": str, "run": str, "worker": str, "rank": int}
 _STEPS = _WHO | STEP_TYPES | {"path": str}

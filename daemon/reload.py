@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from .access import publish
 from .config import Config, ConfigError
-from .server import Server
-from .text import describe
-from .tls import identity_of
+from .server.access import publish
+from .server.routes import Server
+from .server.tls import identity_of
+from .system.safe_text import describe
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.daemon.check_host import check_mounts, check_watch_limit
+from stepwatch.daemon.commands.check.host import check_mounts, check_watch_limit
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, stepwatch
 from support.files import write_files, write_job

@@ -8,11 +8,15 @@ from importlib.metadata import version
 
 import pytest
 
-from stepwatch.daemon import capture, closed, finder, hints, service, shelf
 from stepwatch.daemon.analysis import find_captures
 from stepwatch.daemon.config import Config
-from stepwatch.daemon.naming import named
-from stepwatch.daemon.state import StateFile
+from stepwatch.daemon.discovery.names import named
+from stepwatch.daemon.live import closed, shelf
+from stepwatch.daemon.live import file_events as hints
+from stepwatch.daemon.live import lifecycle as capture
+from stepwatch.daemon.live import loop as service
+from stepwatch.daemon.live import scanner as finder
+from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.daemon.version import VERSION
 from stepwatch.stream.simulator import Job
 from support.commands import until

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from test_daemon import ONE_RANK
 
-from stepwatch.daemon.disk import bytes_under
+from stepwatch.daemon.system.disk import bytes_under
 from support.commands import Daemon, Results, until
 from support.files import write_job
 

@@ -22,13 +22,13 @@ from test_daemon import NAME, ONE_RANK, halves
 from stepwatch.daemon import open_capture
 from stepwatch.daemon.cli import main
 from stepwatch.daemon.config import Config
-from stepwatch.daemon.history import files
-from stepwatch.daemon.history.layout import Partition
+from stepwatch.daemon.history import parquet_files as files
+from stepwatch.daemon.history.partitions import Partition
 from stepwatch.daemon.history.queue import Queue
+from stepwatch.daemon.history.schema import KINDS, of_records
 from stepwatch.daemon.history.settings import HistorySettings
-from stepwatch.daemon.history.tables import KINDS, of_records
-from stepwatch.daemon.service import Service
-from stepwatch.daemon.state import StateFile
+from stepwatch.daemon.live.loop import Service
+from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.stream.simulator import Fault, Job
 from support.commands import Daemon, analyze, stepwatch, until
 from support.engine import files_of, simulated

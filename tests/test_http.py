@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 import trustme
 
-from stepwatch.daemon.connections import MAX_CONNECTIONS
+from stepwatch.daemon.server.connections import MAX_CONNECTIONS
 from support.commands import PATIENCE_S, Daemon, stepwatch, until
 
 TLS = 'tls_cert = "cert.pem"\ntls_key = "key.pem"\n'

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.daemon import parallel
-from stepwatch.daemon.cores import spare_cores
-from stepwatch.daemon.parallel import WorkerDied, map_in_order, stream_in_order
+from stepwatch.daemon.system import process_pool as parallel
+from stepwatch.daemon.system.cores import spare_cores
+from stepwatch.daemon.system.process_pool import WorkerDied, map_in_order, stream_in_order
 from stepwatch.stream.simulator import Job
 from support.commands import STEPWATCH, Results, stepwatch, until
 from support.engine import files_of, simulated

@@ -11,7 +11,7 @@ from soak import histories, kills, months
 from test_daemon import NAME, ONE_RANK, halves
 
 from stepwatch.daemon.config import Config
-from stepwatch.daemon.outputs import Outputs
+from stepwatch.daemon.live.retention import Outputs
 from stepwatch.stream.simulator import Fault
 from support.commands import Daemon, Results, stepwatch
 from support.engine import files_of, simulated

@@ -17,7 +17,7 @@ import yaml
 from dockerfile_parse import DockerfileParser
 
 from stepwatch.daemon.config import load
-from stepwatch.daemon.logs import MAX_LINE_CHARACTERS, WINDOW_LINES, WINDOW_SECONDS, LimitedLog
+from stepwatch.daemon.system.logs import MAX_LINE_CHARACTERS, WINDOW_LINES, WINDOW_SECONDS, LimitedLog
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, stepwatch, until
 from support.files import write_job

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from stepwatch.daemon import spread
 from stepwatch.daemon.analysis import Analysis, find_captures
+from stepwatch.daemon.reading import spread
 from stepwatch.stream.formats.exports.spans import Span
 from support.commands import Results
 from support.traces import load

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from stepwatch.daemon.config import ConfigError, load
-from stepwatch.daemon.trigger.memory import recall
 from stepwatch.daemon.trigger.request_file import RequestFile, Untouched
+from stepwatch.daemon.trigger.saved_state import recall
 from stepwatch.stream.simulator import Fault, Job
 from support.commands import STEPWATCH, Daemon, stepwatch, until
 from support.dynamic import MINDSPORE, OLD_MINDSPORE, OLD_TORCH, OLDEST_TORCH, TORCH, read_form, write_form

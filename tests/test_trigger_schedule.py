@@ -6,7 +6,7 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from stepwatch.daemon.trigger.memory import Memory
+from stepwatch.daemon.trigger.saved_state import Memory
 from support.dynamic import MINDSPORE, NO_PID, OLD_TORCH, OLDEST_TORCH, TORCH, ModelJob, read_form
 
 HOUR = 3600

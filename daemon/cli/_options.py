@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from ..config import DEFAULT_LISTEN, Config, ConfigError, level_number, load
-from ..text import describe, printable
+from ..system.safe_text import describe, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -139,7 +139,7 @@ def run_options(command: F) -> F:
 
 
 def run_config(folders: tuple[str, ...], file: Path | None, **options: Any) -> Config:
-    from ..choices import options_of
+    from ..reading.output_options import options_of
 
     config = config_from(file, **options)
     options_of(config)

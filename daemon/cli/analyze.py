@@ -22,13 +22,13 @@ def analyze(
     Exits with 1 if a capture is damaged or none is found.
     """
     with importing():
-        from ..analyze_command import analyze_paths
+        from ..commands.analyze import analyze_paths
 
         # Before the workers are forked, so that they share these.
         if output:
             from ...exporters import final_files  # noqa: F401
         if not as_json:
-            from .. import report  # noqa: F401
+            from ..commands import analyze_table as report  # noqa: F401
 
     end_as_at_ctrl_c()
     with explained():

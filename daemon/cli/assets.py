@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from ..text import printable
+from ..system.safe_text import printable
 from ._options import explained
 
 
@@ -11,7 +11,7 @@ from ._options import explained
 @click.option("--force", is_flag=True, help="Replace files that differ from the packaged ones.")
 def assets(folder: Path, force: bool) -> None:
     """Write the Prometheus rules, Grafana dashboards, systemd unit and container files to DIR."""
-    from ..assets_command import write_assets
+    from ..commands.assets import write_assets
 
     with explained():
         for path in write_assets(folder, force):

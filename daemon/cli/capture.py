@@ -45,7 +45,7 @@ def capture(
     """
     from msgspec.structs import replace as changed
 
-    from ..trigger.command import Capturing, chosen_job
+    from ..commands.capture import Capturing, chosen_job
 
     end_as_at_ctrl_c()
     with explained():

@@ -13,7 +13,7 @@ def check(**options: Any) -> None:
 
     Exits with 1 if there is an error, and with 2 if the config is bad.
     """
-    from ..check_command import check_setup
+    from ..commands.check.command import check_setup
 
     with explained():
         sys.exit(0 if check_setup(run_config(**options)) else 1)

@@ -10,7 +10,7 @@ from ._options import FOLDER, explained, finite, listen_option
 @click.option("--seconds", type=click.FloatRange(0, 10**9), callback=finite, metavar="N", help="Stop after this long.")
 def demo(listen: str | None, output: str | None, seconds: float | None) -> None:
     """Run the daemon on a simulated pipeline-parallel job that has a fault now and then."""
-    from ..demo import run_demo
+    from ..commands.demo import run_demo
 
     with explained():
         run_demo(Config().changed(listen=listen, output=output), seconds)

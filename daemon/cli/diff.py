@@ -49,7 +49,7 @@ def diff(
 
     Each is a capture, or a folder of captures. Add @3,5-7 to take only those steps.
     """
-    from ..diff_command import Selection, diff_selections
+    from ..commands.diff import Selection, diff_selections
 
     with explained():
         sides = Selection.typed(a), Selection.typed(b)

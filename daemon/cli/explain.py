@@ -40,8 +40,8 @@ def explain(
 ) -> None:
     """Say why steps were slow, and give advice: for the captures under each PATH, or else for a running daemon."""
     from ...stream.costs.pipeline import Shape
-    from .. import explain_command as work
-    from ..access import Client
+    from ..commands import explain as work
+    from ..server.access import Client
 
     if advice and traces:
         raise click.UsageError("--traces writes the traces of spikes, which --advice leaves out")

@@ -23,7 +23,7 @@ def history(
     Rows that it has already are not added again. Exits with 1 if a capture is damaged or none is found, or if the
     history cannot be written.
     """
-    from ..history.command import write_history
+    from ..commands.history import write_history
 
     end_as_at_ctrl_c()
     with explained():

@@ -62,7 +62,7 @@ def merge(
 
     Exits with 1 if a capture is damaged or none is found.
     """
-    from ..merging.command import Request, merge_paths
+    from ..commands.merge.command import Request, merge_paths
 
     request = Request(paths, output, layers, round(max_skew * 10**9), jobs, as_json)
     end_as_at_ctrl_c()

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from ..text import printable
+from ..system.safe_text import printable
 from ._options import EXISTING_FOLDER, counter_mhz_option, explained, finite
 
 
@@ -20,7 +20,7 @@ from ._options import EXISTING_FOLDER, counter_mhz_option, explained, finite
 @counter_mhz_option
 def replay(capture: Path, dest: Path, speed: float, counter_mhz: float | None) -> None:
     """Write CAPTURE's raw files into DEST, in the order and at the pace of the profiler."""
-    from ..replay import replay_captures
+    from ..commands.replay import replay_captures
 
     with explained():
         for folder in replay_captures(capture, dest, speed, counter_mhz):

@@ -15,7 +15,7 @@ def run(**options: Any) -> None:
     with importing():
         # An upgrade under a running daemon must not mix two releases' modules.
         from ...exporters import final_files  # noqa: F401
-        from ..process import run_daemon
+        from ..run import run_daemon
 
     with explained():
         run_daemon(run_config(**options), read_config=lambda: run_config(**options))

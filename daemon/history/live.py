@@ -11,11 +11,11 @@ from ...exporters.series.series import Series
 from ...stream.kernel_rows import is_whole
 from ...stream.results import Finished
 from ..config import Config
-from ..disk import MB, NoRoom, require_room
-from ..judging import Judge
-from ..reading import Reading
-from ..text import describe
-from .layout import STEPS
+from ..reading.offline_spikes import Judge
+from ..reading.reader import Reading
+from ..system.disk import MB, NoRoom, require_room
+from ..system.safe_text import describe
+from .partitions import STEPS
 from .recorder import Recorder, history_folder
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class LiveHistory:
 
     def __init__(self, config: Config) -> None:
         folder = history_folder(config)
-        from .tables import of_records
+        from .schema import of_records
 
         of_records(STEPS, [])  # pyarrow's first use is slow, and must not fall between two steps
         self.config = config

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..database import Format, open_database
-from .layout import Partition
+from ..system.sqlite import Format, open_database
+from .partitions import Partition
 
 _FORMAT = Format(
     1,

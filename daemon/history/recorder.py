@@ -18,11 +18,11 @@ from ...stream.results import Finished
 from ...stream.spikes.baseline import STEP
 from ...stream.spikes.monitor import Spike
 from ..config import Config, ConfigError
-from ..discovery import require_outside_captures
-from ..disk import MB
-from ..reading import Reading
-from ..text import describe, text_of
-from .layout import DAY_NS, KERNELS, SPIKES, STEPS, Partition
+from ..discovery.sources import require_outside_captures
+from ..reading.reader import Reading
+from ..system.disk import MB
+from ..system.safe_text import describe, text_of
+from .partitions import DAY_NS, KERNELS, SPIKES, STEPS, Partition
 from .queue import Batch, Queue
 
 FLUSH_BYTES = 16 << 20  # so much in the queues need not wait for its time
@@ -102,7 +102,7 @@ class Recorder:
 
     def queue_kernels(self, reading: Reading, info: RankInfo, device: int, first_step: int = 0) -> Iterator[None]:
         """Yields after each block."""
-        from .tables import of_kernels, packed
+        from .schema import of_kernels, packed
 
         store, same = reading.engine.store, _source(reading, info) | {"device": device}
         for rows in kernels(reading.engine, device, first_step):
@@ -118,8 +118,8 @@ class Recorder:
         """Writes what waits now. Gives the new rows by table, and the errors: their rows stay in the queue."""
         import pyarrow as pa
 
-        from .files import Files
-        from .tables import KINDS, of_records, unpacked
+        from .parquet_files import Files
+        from .schema import KINDS, of_records, unpacked
 
         assert config.history
         files = Files(history_folder(config), config.history.readers, round(config.min_free_mb * MB))

@@ -12,15 +12,15 @@ from pathlib import Path
 from statistics import median
 
 from ...stream.columns.rows import SECOND
-from ..naming import named
-from ..registry import Writer
-from ..text import text_of
-from .aim import Aim, Aiming
-from .forms import Form
-from .memory import OTHER, SPIKE, Memory, Request, Window
+from ..discovery.names import named
+from ..live.series_registry import Writer
+from ..system.safe_text import text_of
+from .config_dialects import Form
+from .observed_windows import Seen, Sight
 from .request_file import Missing, RequestFile
+from .saved_state import OTHER, SPIKE, Memory, Request, Window
 from .settings import TriggerSettings
-from .sight import Seen, Sight
+from .step_estimate import Aim, Aiming
 
 SERVED, IGNORED, REPLACED = OUTCOMES = "served", "ignored", "replaced"
 RANKS_APART_SECONDS = 60  # ranks begin one window within this

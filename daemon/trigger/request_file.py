@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ...stream.columns.rows import SECOND
-from ..layout import open_plain
-from .forms import Form
+from ..discovery.paths import open_plain
+from .config_dialects import Form
 
 MAX_BYTES = 1 << 16  # the frameworks' own files take 1 KB
 _ACL = "system.posix_acl_access"

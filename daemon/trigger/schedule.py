@@ -3,8 +3,8 @@
 from math import ceil
 
 from .job import Job
-from .memory import SCHEDULE, SPIKE, Request
 from .request_file import RequestFile
+from .saved_state import SCHEDULE, SPIKE, Request
 
 SPIKE_SECONDS = 3600  # an older one says little of the job as it is now
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from stepwatch.daemon.capture import RECHECK_SECONDS
+from stepwatch.daemon.live.lifecycle import RECHECK_SECONDS
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, until
 from support.engine import files_of, simulated

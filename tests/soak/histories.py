@@ -21,8 +21,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
-from stepwatch.daemon.service import Service
-from stepwatch.daemon.state import StateFile
+from stepwatch.daemon.live.loop import Service
+from stepwatch.daemon.live.state_db import StateFile
 from support.commands import Results
 from support.files import append, torch_range
 

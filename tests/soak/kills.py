@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
-from stepwatch.daemon.process import run_daemon
+from stepwatch.daemon.run import run_daemon
 from stepwatch.stream.simulator import Job, Write, simulate
 from support.commands import DIRECT, Results, until
 from support.files import append

@@ -1,0 +1,141 @@
+"""`stepwatch capture`: one window, now. The budget does not hold it back, but a daemon charges it afterwards."""
+
+import json
+import time
+from logging import INFO, WARNING
+from math import inf
+from pathlib import Path
+
+import click
+
+from ..config import Config, ConfigError
+from ..server.access import Client
+from ..system.safe_text import describe, printable, text_of
+from ..trigger.job import REPLACED, SERVED, Job
+from ..trigger.observed_windows import ApiSight, DiskSight, Sight
+from ..trigger.request_file import RequestFile
+from ..trigger.saved_state import COMMAND, OTHER, Memory, recall
+from ..trigger.settings import TriggerSettings
+from ..trigger.step_estimate import Aim
+
+LOOK_SECONDS = 0.5
+
+
+def chosen_job(config: Config, folder: str | None, run: str | None) -> TriggerSettings:
+    if folder:
+        named = TriggerSettings(path=folder, run=run)
+        return next((each for each in config.trigger if each.file == named.file and run in (None, each.run)), named)
+    sections = [each for each in config.trigger if run in (None, each.run)]
+    if len(sections) == 1:
+        return sections[0]
+    runs = ", ".join(each.run for each in config.trigger if each.run)
+    raise ConfigError("name the FOLDER of profiler_config.json" + f", or one of these with --run: {runs}" * bool(runs))
+
+
+def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> Sight | None:
+    output = RequestFile(settings.file).form.output
+    if captures:
+        return DiskSight([captures.resolve()])
+    try:
+        client = Client(config.running_state_folder)
+        client.json("steps", limit=0)
+    except OSError:
+        roots = [output] if output else [each.path for each in config.watches]
+        return DiskSight([Path(each).resolve() for each in roots]) if roots else None
+    return ApiSight(client)
+
+
+def _memory_of(config: Config, settings: TriggerSettings) -> Memory:
+    """What the daemon has learnt of a job that is in its config. Its request is someone else's here."""
+    memory = recall(config.running_state_folder).get(text_of(settings.file), Memory())
+    memory.misses = 0
+    if memory.request:
+        memory.request.reason = OTHER
+    return memory
+
+
+class Capturing:
+    def __init__(
+        self, config: Config, settings: TriggerSettings, captures: Path | None, start: int | None, replace: bool
+    ) -> None:
+        sight = _sight_for(config, settings, captures)
+        memory = _memory_of(config, settings) if isinstance(sight, ApiSight) else Memory()
+        self._job = Job(settings, memory, sight or DiskSight([]), _say)
+        self._can_see, self._start, self._replace = sight is not None, start, replace
+
+    def ask(self) -> None:
+        file = self._job.follow(time.time())
+        if obstacle := self._obstacle():
+            raise click.ClickException(f"{obstacle}: give --wait to come after it, or --replace")
+        self._first_request(file)
+        for loan in self._job.memory.loans:
+            _say(WARNING, f"{loan.key} stays {json.dumps(loan.ours)} in the file; with --wait it would be put back")
+
+    def ask_and_wait(self, seconds: float | None) -> None:
+        if not self._can_see:
+            raise ConfigError("--wait needs a running daemon, or --captures with the folder that the job writes to")
+        job, deadline = self._job, time.monotonic() + (seconds or inf)
+
+        def look_again(failure: str) -> RequestFile:
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"{failure} in {seconds:g} s")
+            time.sleep(LOOK_SECONDS)
+            return job.follow(time.time())
+
+        file = job.follow(time.time())
+        if obstacle := self._obstacle():
+            _say(INFO, f"waiting, as {obstacle}")
+        while self._obstacle():
+            file = look_again("the job was not free")
+        try:
+            self._first_request(file)
+            while job.memory.open or not job.outcomes[COMMAND, SERVED]:
+                file = look_again("no window ended" if job.memory.open else "no window came")
+                if job.outcomes[COMMAND, REPLACED]:
+                    raise click.ClickException("no window came")
+                if not (job.is_busy or job.outcomes[COMMAND, SERVED]):
+                    self._request(file)
+        finally:
+            try:
+                if job.asked:
+                    job.tidy(job.follow(time.time()))
+            except OSError as error:
+                _say(WARNING, f"the file was not put back as it was: {describe(error)}")
+        assert job.memory.last
+        click.echo(printable(f"the window has ended: {job.memory.last.folder}"))
+
+    def _obstacle(self) -> str:
+        """A request is in the way only if it is known to lie ahead: any other may be a guess that has failed."""
+        memory, step = self._job.memory, self._job.aiming(time.time()).current_step
+        if self._replace:
+            return ""
+        if memory.request and step and (memory.request.start or inf) > step:
+            return f"a request for {memory.request} is pending"
+        return "a window is open" if memory.open else ""
+
+    def _first_request(self, file: RequestFile) -> None:
+        step = self._job.aiming(time.time()).current_step
+        if not (self._start or step or file.form.takes_now):
+            raise ConfigError(
+                f"this {file.form.framework} file must name a step, and no window of the job shows where it is: "
+                "give --start-step, with a step that the job will reach in some seconds"
+            )
+        if pending := self._job.memory.request:
+            _say(WARNING, f"this replaces a request for {pending}")
+        if self._start and step and self._start <= step:
+            _say(WARNING, f"the job seems to be past that step, near step {step}")
+        self._request(file)
+
+    def _request(self, file: RequestFile) -> None:
+        job, now = self._job, time.time()
+        if self._start and job.asked:
+            raise click.ClickException("no window came")
+        aim = Aim(self._start, inf) if self._start else job.aim(file.form, now)
+        request = job.ask(file, COMMAND, aim, job.settings.steps, job.settings.level, now)
+        step = job.aiming(now).current_step
+        where = f"; if the job has kept its pace, it is near step {step}" if step else ""
+        click.echo(printable(f"asked {file.form.framework} for {request}, in {file.path}{where}"))
+
+
+def _say(level: int, line: str) -> None:
+    click.echo(printable(f"warning: {line}" if level >= WARNING else line), err=True)

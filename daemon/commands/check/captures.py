@@ -1,0 +1,132 @@
+"""Whether the captures can be read, and whether the latest hold what the metrics need."""
+
+import os
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from ...analysis import Analysis
+from ...config import Config
+from ...discovery.paths import open_plain
+from ...discovery.sources import Source, walk
+from ...discovery.worker_filter import is_wanted
+from ...reading.tail import Tail
+from ...system.safe_text import describe
+from .findings import Finding
+
+SEARCH_SECONDS = OPEN_SECONDS = 2
+READ_SECONDS = 3  # for each capture
+CAPTURES_READ = 3
+FILES_OPENED = 200  # in each capture
+REFUSALS_SHOWN = 3
+_GAIN_ACCESS = (
+    "run as the user who trains, or with CAP_DAC_READ_SEARCH as the systemd unit does (on NFS only the former helps)"
+)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def check_captures(root: Path, config: Config) -> Iterator[Finding]:
+    refusals: list[OSError] = []
+    sources: list[Source] = []
+    more, deadline = "", time.monotonic() + SEARCH_SECONDS
+    for source in walk(root, lambda _, error: refusals.append(error)):
+        sources += [source] if source else []
+        if time.monotonic() > deadline:
+            more = f" in the first {SEARCH_SECONDS} s of the search"
+            break
+    latest = (each for each in sorted(sources, key=_modified_ns, reverse=True) if is_wanted(each, config.workers))
+    wanted, readable, deadline = 0, [], time.monotonic() + OPEN_SECONDS
+    for source in latest:
+        wanted += 1
+        if refusal := _refusal(source):
+            refusals.append(refusal)
+        else:
+            readable.append(source)
+        if time.monotonic() > deadline:
+            break
+
+    if wanted:
+        yield Finding("ok", f"{root}: captures found{more}: {len(sources)}; opened: {len(readable)}")
+    elif sources:
+        text = f"{root}: workers matches none of the {len(sources)} captures found{more}"
+        yield Finding("warning", text, "compare its patterns with the worker that `stepwatch analyze --json` prints")
+    elif not refusals and os.path.isdir(root):
+        yield Finding("warning", f"{root}: no capture found{more}", "point the profiler's output here, or watch that")
+    elif not refusals:
+        yield Finding("warning", f"{root} is not a folder yet", "correct its name, unless the job will make it")
+    for refusal in refusals[:REFUSALS_SHOWN]:
+        # Our own refusals, of links and the like, have no error number.
+        fix = _GAIN_ACCESS if refusal.errno else "put a plain copy in its place"
+        yield Finding("error", f"cannot read {describe(refusal)}", fix)
+    if (others := len(refusals) - REFUSALS_SHOWN) > 0:
+        yield Finding("error", f"{root}: {others} more captures or folders cannot be read", _GAIN_ACCESS)
+    for source in readable[:CAPTURES_READ]:
+        yield from _check_content(source, config)
+
+
+def _modified_ns(source: Source) -> int:
+    try:
+        return os.lstat(source.folder / (source.file or "")).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _refusal(source: Source) -> OSError | None:
+    """Files are opened, because access() denies what the capability allows."""
+    tail = Tail(source, lambda _: True)
+    tail.survey()
+    for name in islice([*tail.errors, *tail.files], FILES_OPENED):
+        try:
+            if name in tail.errors:
+                os.scandir(source.folder / name).close()
+            else:
+                os.close(open_plain(source.folder / name))
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            return OSError(error.errno, error.strerror, str(source.folder / name))
+    return None
+
+
+def _check_content(source: Source, config: Config) -> Iterator[Finding]:
+    place, deadline = source.key if source.shared or source.file else source.folder, time.monotonic() + READ_SECONDS
+
+    def on_progress(*_: object) -> None:
+        if time.monotonic() > deadline:
+            raise _TooLarge
+
+    analysis = Analysis(source, config.changed(steps=(), min_free_mb=0), on_progress=on_progress)
+    steps, has_phases = 0, False
+    try:
+        for step in analysis:
+            steps += step.step is not None
+            has_phases |= step.compute_ns is not None
+            on_progress()
+    except _TooLarge:
+        yield Finding("warning", f"{place} is too large to judge in {READ_SECONDS} s", "run `stepwatch analyze` on it")
+        return
+    except OSError as error:
+        yield Finding("error", f"{place}: {describe(error)}", "run `stepwatch analyze` on it")
+        return
+    manifest = analysis.manifest
+    assert manifest
+    has_device_data = has_phases or manifest.counts["tasks"] > 0
+    is_live = not manifest.ended and time.time() - analysis.reading.changed_at < config.quiet_seconds
+    if is_live and not (steps and has_device_data):
+        text = f"{place} is still being written, and has no {'device data' if steps else 'steps'} yet"
+        yield Finding("warning", text, "check again once the profiler has stopped: it writes in bursts")
+        return
+    if manifest.problems and not is_live:
+        yield Finding("warning", f"{place} is damaged: {manifest.problems[0]}", "`stepwatch analyze` lists all of it")
+    if not steps:
+        fix = "; ".join(manifest.notes) or "give the profiler a schedule, and call its step() after each step"
+        yield Finding("error", f"{place} has no steps", fix)
+    if not has_device_data:
+        fix = "put ProfilerActivity.NPU in activities, and keep the PROF_* folder; a job on a CPU has no device data"
+        yield Finding("error", f"{place} has no device data, so no step has phases", fix)
+    if steps and has_device_data:
+        yield Finding("ok", f"{place} has device data, and steps: {steps}")

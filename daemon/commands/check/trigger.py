@@ -1,0 +1,49 @@
+"""Whether the daemon could ask a job for windows, and would see them."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...trigger.request_file import Missing, RequestFile, Untouched
+from ...trigger.settings import TriggerSettings
+from .findings import Finding
+from .host import PROC
+
+_CAP_CHOWN = 1
+
+
+def check_trigger(settings: TriggerSettings, roots: list[Path]) -> Iterator[Finding]:
+    name = f"trigger: {settings.file}"
+    if not settings.is_on:
+        yield Finding("warning", f"{name}: the daemon asks for no windows", "set every_minutes or after_spike")
+    elif not settings.every_minutes:
+        text = f"{name}: spikes show only in windows, and the daemon asks for no routine ones"
+        yield Finding("warning", text, "set every_minutes")
+    try:
+        file = RequestFile(settings.file)
+    except Untouched as error:
+        yield Finding("warning" if isinstance(error, Missing) else "error", f"{name}: {error.cause}", error.fix)
+        return
+    form = file.form
+    if not os.access(settings.file.parent, os.W_OK | os.X_OK, effective_ids=True):
+        yield Finding("error", f"{name}: its folder cannot be written", file.fix_for_rights)
+    elif not _can_keep_owner(file.status, settings.file.parent.stat()):
+        yield Finding("error", f"{name}: its owner cannot be kept", file.fix_for_rights)
+    else:
+        yield Finding("ok", f"{name} has {form.framework}'s form, and can be replaced")
+    if form.output and not any(map(Path(form.output).resolve().is_relative_to, roots)):
+        yield Finding("error", f"{name}: its windows go to {form.output}, which is not watched", "add that to watch")
+    if not (form.output or settings.run):
+        yield Finding("warning", f"{name}: any job's windows would be taken for this one's", "set run")
+    if not form.records_the_host:
+        yield Finding("warning", f"{name}: its windows will have no host step marks", "add CPU to its activities")
+
+
+def _can_keep_owner(file: os.stat_result, folder: os.stat_result) -> bool:
+    groups = {os.getegid(), *os.getgroups()}
+    if folder.st_mode & stat.S_ISGID:
+        groups.add(folder.st_gid)
+    stated = re.search(r"CapEff:\s*(\w+)", (PROC / "self/status").read_text(errors="replace"))
+    return (file.st_uid == os.geteuid() and file.st_gid in groups) or bool(stated and int(stated[1], 16) & _CAP_CHOWN)

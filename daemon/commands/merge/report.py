@@ -1,0 +1,106 @@
+"""What `stepwatch merge` prints."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+
+import msgspec
+
+from ....exporters.merged.summary import RankSummary
+from ...system.safe_text import printable
+from ..analyze import say
+
+MOST_ROWS = 64
+NAMES_SHOWN = 8
+_HEADINGS = (
+    "Aligned\nto",
+    "Offset\nus",
+    "Error\nus",
+    "Shared",
+    "Waited\nms",
+    "Came\nlast",
+    "Others\nwaited ms",
+    "Own\ndelay ms",
+)
+
+
+class Result(msgspec.Struct, kw_only=True):
+    trace: str
+    table: str
+    layers: str
+    slow: list[str]
+    ranks: list[RankSummary]
+    notes: list[str]
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")
+    else:
+        _print_ranks(result)
+    sys.stdout.flush()
+    reasons: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for each in result.ranks:
+        if each.unaligned:
+            reasons[each.unaligned][each.name] = None
+    for reason, names in reasons.items():
+        shown = ", ".join(list(names)[:NAMES_SHOWN]) + f" and {len(names) - NAMES_SHOWN} more" * (
+            len(names) > NAMES_SHOWN
+        )
+        say(f"note: {shown}: left on its own clock, with an unknown error: {reason}")
+    for note in result.notes:
+        say(f"note: {note}")
+    say(f"wrote {result.trace} and {result.table}")
+
+
+def _total(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _cell(value: int | None, unit: int = 1, digits: int = 0) -> str:
+    return "-" if value is None else f"{value / unit:,.{digits}f}"
+
+
+def _print_ranks(result: Result) -> None:
+    """A rank's windows make one row, with the clock of the worst."""
+    from .. import terminal
+
+    ranks = defaultdict(list)
+    for each in result.ranks:
+        ranks[each.name].append(each)
+    caused = {name: _total(each.caused_wait_ns for each in own) or 0 for name, own in ranks.items()}
+    shown = set(sorted(ranks, key=lambda name: (name not in result.slow, -caused[name]))[:MOST_ROWS])
+    console, table = terminal.console(), terminal.table()
+    table.add_column("", overflow="fold")
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right", overflow="fold")
+    for name, own in ranks.items():
+        worst = max(own, key=lambda each: (each.error_ns is None, each.error_ns or 0))
+        waited, last, others, delay = (
+            _total(getattr(each, figure) for each in own)
+            for figure in ("wait_ns", "came_last", "caused_wait_ns", "own_delay_ns")
+        )
+        clock = _cell(worst.offset_ns, 1000, 1), "unknown" if worst.error_ns is None else _cell(worst.error_ns, 1000, 1)
+        shared = f"{sum(each.shared for each in own):,}/{sum(each.collectives for each in own):,}"
+        figures = _cell(waited, 10**6, 3), _cell(last), _cell(others, 10**6, 3), _cell(delay, 10**6, 3)
+        if name in shown:
+            table.add_row(printable(name), printable(worst.reference or "-"), *clock, shared, *figures)
+    console.print(table)
+    lines = [f"These are the {MOST_ROWS} of {len(ranks):,} that kept others waiting most; --json prints all."] * (
+        len(ranks) > MOST_ROWS
+    )
+    if numbers := {number for each in result.ranks for number in each.steps}:
+        first, last = min(numbers), max(numbers)
+        lines.append(f"Step {first}." if first == last else f"{len(numbers):,} steps, from {first} to {last}.")
+    for name in result.slow:
+        own = ranks[name]
+        lines.append(
+            f"Slow: {name}. It came last to {_cell(_total(each.came_last for each in own))} of "
+            f"{sum(each.shared for each in own):,} collectives, "
+            f"and others waited {_cell(caused[name], 10**6, 3)} ms for it."
+        )
+    if not result.slow and any(caused.values()):
+        lines.append("No rank stands out as slow.")
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)

@@ -1,0 +1,61 @@
+"""Captures' steps totalled by rank, for `diff` and for the advice."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from ...stream.costs.pieces import pieces_of
+from ...stream.costs.totals import Measure, Rank
+from ...stream.results import Finished
+from ..reading.offline_spikes import level_of
+from ..reading.reader import Reading
+
+
+class Place(NamedTuple):
+    """What stays the same across one rank's windows."""
+
+    run: str
+    rank: int | None
+    name: str
+
+
+Ranks: TypeAlias = dict[Place, Rank]
+
+
+class CaptureTotals:
+    """Pass it every step of one capture as the engine gives it, while the capture is still open."""
+
+    def __init__(self, reading: Reading, measure: Measure) -> None:
+        self._reading, self._measure = reading, measure
+        self._ranks: defaultdict[int | None, Rank] = defaultdict(Rank)
+        self._seen: Counter[int | None] = Counter()
+
+    def add(self, finished: Finished, is_wanted: bool = True) -> None:
+        device = finished.step.device
+        if is_wanted:
+            pieces = pieces_of(self._reading.engine, finished, self._seen[device])
+            self._ranks[device].add(finished, pieces, self._measure)
+        self._seen[device] += 1
+
+    def ranks(self) -> Ranks:
+        """Who they are is known only at the capture's end."""
+        return dict(self._named())
+
+    def _named(self) -> Iterator[tuple[Place, Rank]]:
+        reading, engine = self._reading, self._reading.engine
+        stages = engine.framework.metadata.stages if engine.framework.metadata else None
+        for device, rank in self._ranks.items():
+            # The rank of a capture with several devices is none of theirs.
+            rank.number = reading.rank if len(self._seen) == 1 else None
+            unit = f"device {device}" if device is not None else f"pid {reading.pid}" if reading.pid else "host"
+            rank.name = " ".join(filter(None, (reading.worker, unit)))
+            rank.stage, rank.stages = reading.stage, stages
+            states_types = device is not None and engine.store.devices[device].detailed
+            rank.take_level(max(level_of(reading, device), int(states_types)))
+            yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
+
+
+def merge_ranks(into: Ranks, window: Mapping[Place, Rank]) -> None:
+    for place, rank in window.items():
+        if into.setdefault(place, rank) is not rank:
+            into[place].merge(rank)

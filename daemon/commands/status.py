@@ -1,0 +1,72 @@
+"""`stepwatch status`: a running daemon's series and captures, on a terminal."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ..server.access import Client
+from ..system.safe_text import printable
+from . import terminal
+
+PHASES = {"compute": "Compute", "communication": "Comm", "bubble": "Bubble", "free": "Free"}
+WATCH_SECONDS = 1
+NOTES_SHOWN = 5
+_STYLES = {"recording": "green", "hung": "red", "killed": "red", "overdue": "yellow"}
+
+
+def show_status(client: Client, watch: bool) -> None:
+    screen = terminal.console()
+    if not watch:
+        screen.print(_status(client))
+        return
+    with Live(_status(client), console=screen, auto_refresh=False) as live:
+        while True:
+            time.sleep(WATCH_SECONDS)
+            try:
+                status = _status(client)
+            except OSError as error:
+                status = Text(printable(error.strerror), "red")
+            live.update(status, refresh=True) if screen.is_terminal else screen.print(status)
+
+
+def _status(client: Client) -> RenderableType:
+    runs = client.json("runs")["runs"]
+    return Group(*(part for run in runs for part in _run(run))) if runs else Text("No capture has been found yet.")
+
+
+def _run(run: dict[str, Any]) -> Iterator[RenderableType]:
+    states = ", ".join(
+        f"{count} {state}" for state, count in Counter(each["state"] for each in run["captures"]).items()
+    )
+    yield Text.assemble((printable(run["run"]), "bold"), (f"  latest captures: {states}" if states else "", "dim"))
+    table = terminal.table()
+    for heading in ("Worker", "Dev", "Rank", "State", "Step", "ms", *PHASES.values(), "Spikes"):
+        table.add_column(heading, justify="left" if heading in ("Worker", "State") else "right", overflow="fold")
+    for series in run["series"]:
+        last = series["last_step"] or {}
+        phases = {phase: last.get(f"{phase}_ns") for phase in PHASES} if last else series["phase_ns"]
+        total = sum(ns or 0 for ns in phases.values())
+        ratio = series["regression_ratio"] or 1
+        table.add_row(
+            Text(printable(series["worker"])),
+            *(_or_dash(series[key]) for key in ("device", "rank")),
+            Text(series["state"].replace("_", " "), _STYLES.get(series["state"], "")),
+            _or_dash(last.get("step")),
+            "-" if last.get("duration_ns") is None else f"{last['duration_ns'] / 1e6:,.1f}",
+            *(f"{phases[phase] / total:.0%}" if total else "-" for phase in PHASES),
+            str(series["spikes"]) + f", {ratio - 1:.0%} slower" * (ratio > 1),
+        )
+    yield table
+    notes = {note: each["name"] for each in reversed(run["captures"]) for note in each["problems"] + each["notes"]}
+    for note, name in list(notes.items())[-NOTES_SHOWN:]:
+        yield Text(printable(f"{name}: {note}"), "yellow")
+    yield Text()
+
+
+def _or_dash(value: object) -> str:
+    return "-" if value is None else str(value)

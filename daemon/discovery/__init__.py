@@ -1,0 +1,1 @@
+"""Which folders are captures, and what they are named."""

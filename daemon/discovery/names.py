@@ -1,0 +1,69 @@
+"""What a capture's path says about its run, worker and process."""
+
+import os
+import re
+import time
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ...stream.formats.common.unzip import plain_name
+from ..system.safe_text import text_of
+from .paths import listing_time
+from .sources import Source
+
+_CAPTURE = re.compile(
+    r"(?P<worker>.+?)(?:(?:_|--)(?P<pid>[0-9]{1,9}))?_(?P<stamp>[0-9]{14,20})_ascend_(?:ms|pt)", re.DOTALL
+)
+_KINETO = re.compile(r"(?P<worker>.+?)(?:_(?P<pid>[0-9]{1,9}))?\.(?P<stamp>[0-9]{10,20})\.pt\.trace\.json", re.DOTALL)
+_NOT_A_RUN = re.compile(
+    r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler|ASCEND_PROFILER_OUTPUT",
+    re.IGNORECASE,
+)
+
+
+class Named(NamedTuple):
+    run: str
+    worker: str | None
+    pid: int | None
+    framework: str | None
+
+
+def named(source: Source, run: str | None) -> Named:
+    folder = source.folder / (source.file or "")
+    run = run or next((each.name for each in folder.parents if not _NOT_A_RUN.fullmatch(each.name)), "") or "default"
+    match = (_KINETO if source.file else _CAPTURE).fullmatch(plain_name(folder.name))
+    framework = {"_ascend_ms": "mindspore", "_ascend_pt": "torch_npu"}.get(folder.name[-10:])
+    pid = int(match["pid"]) if match and match["pid"] else None
+    return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
+
+
+def window_order(source: Source) -> tuple[str, Path]:
+    """By the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
+    match = _KINETO.fullmatch(plain_name(source.file)) if source.file else _CAPTURE.fullmatch(source.folder.name)
+    return match["stamp"] if match else "", source.key
+
+
+def are_other_windows(key: Path, other: Path) -> bool:
+    """Whether the profiler put different times into the two captures' names."""
+    own, others = (re.findall(r"_([0-9]{17})_", "/".join(path.parts[-2:])) for path in (key, other))
+    return bool(own and others) and own[-1] != others[-1]
+
+
+def has_successor(folder: Path) -> bool:
+    """Whether the same process has begun a later window."""
+    own = _CAPTURE.fullmatch(folder.name)
+    if not (own and own["pid"]):
+        return False
+    try:
+        latest = _latest_windows(folder.parent, listing_time(folder.parent) or time.monotonic())
+    except OSError:
+        return False
+    return latest.get((own["worker"], own["pid"]), "") > own["stamp"]
+
+
+@lru_cache(16)
+def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], str]:
+    """The time in the name of each process's last."""
+    matches = sorted(filter(None, map(_CAPTURE.fullmatch, os.listdir(parent))), key=lambda match: match["stamp"])
+    return {(match["worker"], match["pid"]): match["stamp"] for match in matches}

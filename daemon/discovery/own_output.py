@@ -1,0 +1,30 @@
+"""Final files have the vendor's layout, but are never taken for a capture."""
+
+import gzip
+import re
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from ...stream.formats.common.unzip import is_zipped
+from .paths import head_of
+
+MANIFEST = "manifest.json"
+OLD = "old"  # in a scratch folder: what is being replaced
+SCRATCH_PREFIX = ".writing-"
+_MERGED = re.compile(rb'"labels":"[^"]*(reference clock|clock within [0-9]+ us|clock not aligned)"')
+
+
+def is_own_output(folder: Path, files: list[str]) -> bool:
+    if folder.name.startswith(SCRATCH_PREFIX) or folder.parent.name.startswith(SCRATCH_PREFIX):
+        return True
+    try:
+        return MANIFEST in files and b'"written_by": "stepwatch ' in head_of(folder / MANIFEST, 256)
+    except OSError:
+        return False
+
+
+def is_merged_trace(path: Path) -> bool:
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) if is_zipped(path.name) else path.open("rb") as file:
+        return bool(_MERGED.search(file.read(4096)))
+    return False

@@ -1,0 +1,89 @@
+"""Where a capture keeps its files. No symbolic link is followed."""
+
+import errno
+import os
+import re
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ...stream.engine import is_stream
+from ...stream.formats.registry import form_of, rank_of
+
+RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
+OUTPUT = "ASCEND_PROFILER_OUTPUT"
+SIDE = re.compile(r"host|device_[0-9]{1,4}")
+IN_PROF = re.compile(rf"mindstudio_profiler_output/|data/|(?:{SIDE.pattern})/(?:(?:data|timeline|summary)/)?")
+# MindSpore 2.2 to 2.4 put their results into a folder of its own, inside the flat one.
+RESULTS = re.compile(r"(?:rank-(?P<rank>[0-9]{1,9})|[^/]+--[0-9]+)_[0-9]+_ascend_ms")
+IN_CAPTURE = re.compile(rf"(?:FRAMEWORK|{OUTPUT}|host_info|data|{RESULTS.pattern}(?:/{OUTPUT})?)/")
+
+
+def listing(folder: Path | str) -> tuple[list[str], list[str]]:
+    """The names of its folders and of its plain files."""
+    folders, files = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.name)
+            elif entry.is_file(follow_symlinks=False):
+                files.append(entry.name)
+    return sorted(folders), files
+
+
+def listing_time(folder: Path | str) -> int | None:
+    """A listing that is made next holds for as long as this stays the same. None says that it may not."""
+    changed = os.lstat(folder).st_mtime_ns
+    return None if abs(time.time_ns() - changed) < RACY_NS else changed
+
+
+def latest_change(folder: Path) -> int:
+    """The last time that anything in it, at any depth, was changed. 0 if it is gone."""
+    latest, folders = 0, [str(folder)]
+    with suppress(OSError):
+        latest = os.lstat(folder).st_ctime_ns
+    for each in folders:
+        with suppress(OSError), os.scandir(each) as entries:
+            for entry in entries:
+                latest = max(latest, entry.stat(follow_symlinks=False).st_ctime_ns)
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+    return latest
+
+
+def is_input(name: str) -> bool:
+    """Whether the engine reads the file at this path within a capture."""
+    # Only the oldest captures have a `data` folder of their own. Any other one is the user's.
+    return (".slice_" in name or not name.startswith("data/")) and (is_stream(name) or form_of(name) is not None)
+
+
+def rank_in_path(name: str) -> int | None:
+    results = RESULTS.match(name)
+    return int(results["rank"]) if results and results["rank"] else rank_of(name)
+
+
+def open_plain(path: Path) -> int:
+    """Opens a file of a capture, at a path without links. We may be able to read every file, and its owner is not.
+
+    O_PATH opens nothing, so a FIFO or a device is looked at and never touched.
+    """
+    handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        status, place = os.fstat(handle), f"/proc/self/fd/{handle}"
+        if not stat.S_ISREG(status.st_mode):
+            raise PermissionError(0, "it is not a plain file", str(path))
+        if (real := os.readlink(place)) != str(path):
+            if not os.path.lexists(path) or real == f"{path} (deleted)":
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+            raise PermissionError(0, "a folder above it is a symbolic link", str(path))
+        if status.st_nlink > 1 and status.st_uid != os.lstat(path.parent).st_uid:
+            raise PermissionError(0, "it is a hard link to another user's file", str(path))
+        return os.open(place, os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
+def head_of(path: Path, size: int) -> bytes:
+    with open(open_plain(path), "rb", buffering=0) as file:
+        return file.read(size)

@@ -1,0 +1,204 @@
+"""Finds captures by what they hold. No symbolic link is followed."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...stream.engine import is_stream
+from ...stream.formats.common.unzip import plain_name
+from ...stream.formats.framework import reader as framework
+from ...stream.formats.registry import form_of
+from ..config import ConfigError
+from .own_output import MANIFEST, is_own_output
+from .paths import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
+from .trace_files import traces_among
+
+FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
+_NEVER_A_CAPTURE = "FRAMEWORK", "host_info"
+
+OnError = Callable[[Path, OSError], None]
+
+
+class Source(NamedTuple):
+    """A capture's place. A flat folder that ranks share gives one source for each of its PROF folders."""
+
+    folder: Path
+    prof: Path | None = None  # `folder` itself for a bare PROF folder
+    shared: bool = False
+    rank: int | None = None  # of a shared folder without PROF folders
+    file: str | None = None  # the one file in `folder` that is the whole capture
+
+    @property
+    def key(self) -> Path:
+        if self.file:
+            return self.folder / plain_name(self.file)
+        return self.prof or (self.folder if self.rank is None else self.folder / f"rank_{self.rank}")
+
+    def exists(self) -> bool:
+        if not self.file:
+            return self.folder.is_dir()
+        return any(path.is_file() for path in (self.folder / self.file, self.key, Path(f"{self.key}.gz")))
+
+    @property
+    def is_window(self) -> bool:
+        """Whether the profiler made its folder for it alone."""
+        return not (self.shared or self.file) and (
+            self.prof == self.folder or self.folder.name.endswith(FRAMEWORK_SUFFIXES)
+        )
+
+    @property
+    def name(self) -> str:
+        if self.file:
+            return plain_name(self.file).rpartition(".")[0] or self.file
+        return f"{self.folder.name}-{self.key.name}" if self.shared else self.folder.name
+
+    def reaches(self, prefix: str) -> bool:
+        """Whether the folder at this relative path, which ends in a slash, holds files of the capture."""
+        if self.file:
+            return False
+        if self.prof == self.folder:
+            return bool(IN_PROF.fullmatch(prefix))
+        if self.prof and prefix.startswith(own := f"{self.prof.name}/"):
+            return prefix == own or bool(IN_PROF.fullmatch(prefix, len(own)))
+        return bool(IN_CAPTURE.fullmatch(prefix))
+
+
+def captures_at(folder: Path) -> list[Source]:
+    try:
+        return _examine(folder, *listing(folder))
+    except OSError:
+        return []
+
+
+def is_part_of(folder: Path, source: Source) -> bool:
+    return folder != source.folder and source.reaches(f"{folder.relative_to(source.folder)}/")
+
+
+def enclosing_capture(path: Path) -> Path | None:
+    """A folder that merely has some exported files in it, as a home folder may, encloses nothing."""
+    for folder in (path, *path.parents):
+        for source in captures_at(folder):
+            is_the_profilers = source.prof or any((folder / name).is_dir() for name in ("FRAMEWORK", OUTPUT))
+            if not source.file and (is_the_profilers or _has_raw_files(folder)):
+                return folder
+    return None
+
+
+def require_outside_captures(what: str, folder: Path) -> None:
+    """Call it for each folder that is to be written to."""
+    if inside := enclosing_capture(folder):
+        raise ConfigError(f"{what} is inside the capture {inside}, which is never written to")
+
+
+def walk(
+    root: Path,
+    on_error: OnError,
+    before_listing: Callable[[Path], None] = lambda _: None,
+    choose: Callable[[Path, list[str]], list[str]] = lambda _, names: names,
+) -> Iterator[Source | None]:
+    """The captures at any depth, in order of name. None follows each folder, so that a large tree can wait.
+
+    `choose` gives those of a folder's folders that are to be searched.
+    """
+    stack: list[tuple[Path, list[Source]]] = [(root, [])]
+    while stack:
+        folder, around = stack.pop()
+        if is_own_output(folder, [MANIFEST]):
+            yield None
+            continue
+        before_listing(folder)
+        try:
+            folders, files = listing(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            on_error(folder, error)
+            continue
+        if not any(is_part_of(folder, source) for source in around):
+            around = _examine(folder, folders, files)
+            yield from around
+        # MindSpore's default output folder is `data`, so there may be other captures in that one.
+        inner = (folder / name for name in reversed(choose(folder, folders)))
+        stack.extend(
+            (each, around) for each in inner if each.name == "data" or not any(is_part_of(each, s) for s in around)
+        )
+        yield None
+
+
+def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]:
+    if folder.name in _NEVER_A_CAPTURE or is_own_output(folder, files):
+        return []
+    if folder.name == OUTPUT and is_own_output(folder.parent, [MANIFEST]):
+        return []
+    if _is_prof(folder, folders, files):
+        return [Source(folder, folder)]
+    own = list(filter(is_input, files))
+    for inner in filter(folders.__contains__, ("FRAMEWORK", OUTPUT, "data")):
+        with suppress(OSError):
+            own += filter(is_input, (f"{inner}/{name}" for name in listing(folder / inner)[1]))
+    has_records = "FRAMEWORK" in folders or any(map(_makes_capture, own))
+    has_results = any(map(RESULTS.fullmatch, folders))
+    if not (has_records or own or has_results or folder.name.endswith(FRAMEWORK_SUFFIXES)):
+        return _loose_traces(folder, files)
+    profs = [
+        folder / name for name in folders if name != "FRAMEWORK" and (_is_prof(folder / name) or _is_job(folder / name))
+    ]
+    # A window's own folder is one rank's, even where its dataset files are numbered by device.
+    is_flat = not folder.name.endswith(FRAMEWORK_SUFFIXES)
+    ranks = {rank for name in own if is_flat and _makes_capture(name) and (rank := rank_in_path(name)) is not None}
+    if profs:
+        return [Source(folder, prof, shared=len(profs) > 1 or len(ranks) > 1) for prof in profs]
+    if len(ranks) > 1:
+        return [Source(folder, shared=True, rank=rank) for rank in sorted(ranks)]
+    # profiler_info alone makes no capture.
+    if not has_records:
+        return _loose_traces(folder, files)
+    # Any other JSON file beside an export may be one more view of it.
+    others = [name for name in files if not is_input(name) and re.search(r"trace_view|\.pt\.trace", name)]
+    return [Source(folder), *_loose_traces(folder, others if is_flat else [])]
+
+
+def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
+    return [Source(folder, file=name) for name in traces_among(folder, files)]
+
+
+def _makes_capture(name: str) -> bool:
+    if file := framework.FILE.fullmatch(name):
+        return not (file["info"] or file["metadata"])
+    return bool((form := form_of(name)) and form.makes_capture)
+
+
+def _has_raw_files(folder: Path) -> bool:
+    with suppress(OSError):
+        return any(is_stream(name) or ((form := form_of(name)) and form.is_raw) for name in listing(folder)[1])
+    return False
+
+
+def _is_job(folder: Path) -> bool:
+    """What MindSpore 1.x has in place of a PROF folder."""
+    return folder.name.startswith("JOB") and bool(captures_at(folder))
+
+
+def _is_prof(folder: Path, folders: list[str] | None = None, files: list[str] | None = None) -> bool:
+    with suppress(OSError):
+        folders, files = listing(folder) if folders is None or files is None else (folders, files)
+        if "mindstudio_profiler_output" in folders:
+            files = files + listing(folder / "mindstudio_profiler_output")[1]
+        if (folder.name.startswith("PROF_") or "mindstudio_profiler_output" in folders) and any(
+            map(_makes_capture, files)
+        ):
+            return True
+        for side in filter(SIDE.fullmatch, folders):
+            try:
+                inner, files = listing(folder / side)
+                if any(is_stream(f"{side}/{name}") for name in files):
+                    return True
+                for kind in filter(inner.__contains__, ("data", "timeline", "summary")):
+                    if any(is_input(f"{side}/{kind}/{name}") for name in listing(folder / side / kind)[1]):
+                        return True
+            except PermissionError:
+                # Reading it will name the cause.
+                return folder.name.startswith("PROF_")
+    return False

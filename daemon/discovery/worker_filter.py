@@ -1,0 +1,31 @@
+"""Which captures are this daemon's, in a folder that many hosts share."""
+
+import socket
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from ...stream.formats.common.documents import MAX_DOCUMENT_BYTES
+from ...stream.formats.msprof.control import Info
+from .names import named
+from .paths import head_of
+from .sources import Source
+
+
+def is_wanted(source: Source, patterns: tuple[str, ...]) -> bool:
+    """A capture that names no worker has the empty name."""
+    if not patterns:
+        return True
+    worker, host = (named(source, None).worker or _stated_host(source)).lower(), socket.gethostname()
+    hosts = host, host.partition(".")[0]
+    return any(fnmatchcase(worker, each.replace("{hostname}", name).lower()) for each in patterns for name in hosts)
+
+
+def _stated_host(source: Source) -> str:
+    for path in sorted(source.prof.glob("*/info.json*")) if source.prof else ():
+        with suppress(OSError, ValueError, RecursionError):
+            return msgspec.json.decode(
+                head_of(path, MAX_DOCUMENT_BYTES).decode("utf-8-sig"), type=Info, strict=False
+            ).hostname
+    return ""

@@ -1,0 +1,179 @@
+"""The tables' columns, and which two rows are the same. This is a stored format: docs/history.md describes it."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ...exporters.dataframes.kernels import KERNEL_TYPES, Column
+from ...exporters.dataframes.table import STEP_TYPES
+from ...stream.columns.joins import Keyed
+from ...stream.columns.rows import Array
+from ...stream.results import PHASES
+from .partitions import KERNELS, SPIKES, STEPS
+
+FORMAT_VERSION = 1
+TEXT = pa.dictionary(pa.int32(), pa.string())  # plain text in the files
+_NAMESAKES = 16  # that a step is compared with: a capture may give all its steps one number
+_ARROW = {int: pa.int64(), bool: pa.bool_(), str: TEXT}
+_TIME = pa.timestamp("us", "UTC")  # Spark reads none in nanoseconds
+_WHO: dict[str, type] = {"worker": str, "rank": int, "stage": int, "device": int}
+_SOURCE: dict[str, type] = {"capture": str, "path": str, "pid": int}
+_FIGURES = [f"{name}_ns" for name in ("duration", *PHASES)]
+_SPIKE: dict[str, type] = {
+    **dict.fromkeys(("step", "start_ns", *_FIGURES, *(f"normal_{name}" for name in _FIGURES), "period"), int),
+    "begins_regression": bool,
+    **dict.fromkeys(("signals", "phase", "cause", "explanation"), str),
+}
+
+
+class Kind(NamedTuple):
+    schema: pa.Schema
+    rising: str  # a column that is the same in equal rows, by whose statistics most row groups need not be read
+    keys: list[str]
+    matches: Callable[[pa.Table, pa.Table], Array]  # the first row of the second table that each of the first is, or -1
+    telling: list[str]  # a row that knows more of these, the first above all, replaces its like
+    rows_at_once: int
+
+    @property
+    def texts(self) -> list[str]:
+        return [field.name for field in self.schema if field.type == TEXT]
+
+    def worth(self, rows: pa.Table) -> Array:
+        known = [_numbers(rows[name].is_valid()) for name in self.telling]
+        known += [_numbers(rows["complete"])] if "complete" in rows.column_names else []
+        return np.array([1 << place for place in reversed(range(len(known)))]) @ np.array(known)  # type: ignore[no-any-return]
+
+
+def _schema(types: Mapping[str, type]) -> pa.Schema:
+    return pa.schema(
+        [("time", _TIME), *((name, _ARROW[kind]) for name, kind in (_WHO | dict(types) | _SOURCE).items())]
+    )
+
+
+def _numbers(column: pa.ChunkedArray) -> Array:
+    numbers: Array = column.cast(pa.int64()).fill_null(-1).to_numpy()
+    return numbers
+
+
+class _Step(NamedTuple):
+    step: int
+    device: int | None
+    start_ns: int | None
+    duration_ns: int | None
+    pid: int | None
+    rank: int | None
+    capture: str
+    path: str
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """What a copy of its capture has too. The rank of a known process may be learnt late."""
+        is_told = self.pid is not None and self.start_ns is not None
+        more = () if is_told else (self.rank, self.duration_ns, self.start_ns is None and self.capture)
+        return self.step, self.device, self.start_ns, self.pid, *more
+
+    def is_another_reading_of(self, other: "_Step") -> bool:
+        """Of two with one number and path, which another job may have used since."""
+        if self.start_ns is None or other.start_ns is None:
+            return self.duration_ns == other.duration_ns or None in (self.duration_ns, other.duration_ns)
+        return -(self.duration_ns or 1) < self.start_ns - other.start_ns < (other.duration_ns or 1)
+
+
+def _steps_in(rows: pa.Table) -> list[_Step]:
+    columns = (rows[name].cast(pa.string()) if rows[name].type == TEXT else rows[name] for name in _Step._fields)
+    return list(map(_Step._make, zip(*(column.to_pylist() for column in columns), strict=True)))
+
+
+def _match_steps(new: pa.Table, old: pa.Table) -> Array:
+    by_content: dict[object, int] = {}
+    by_place: dict[object, list[int]] = {}
+    for index, step in enumerate(steps := _steps_in(old)):
+        by_content.setdefault(step.content, index)
+        for device in (step.device, "any"):
+            by_place.setdefault((step.step, step.capture, step.path, device), []).append(index)
+
+    def match(step: _Step) -> int:
+        found = by_content.get(step.content, len(steps))
+        # A step may have been read for the host alone, before its device's files came.
+        for device in ("any",) if step.device is None else (step.device, None):
+            for index in by_place.get((step.step, step.capture, step.path, device), ())[-_NAMESAKES:]:
+                if index < found and step.is_another_reading_of(steps[index]):
+                    found = index
+        return found if found < len(steps) else -1
+
+    return np.array(list(map(match, _steps_in(new))), np.intp)
+
+
+_KERNEL_KEYS = "device_start_ns duration_ns device stream pid rank start_ns name capture".split()
+
+
+def _checksums(column: pa.ChunkedArray) -> Array:
+    texts = column.combine_chunks()
+    sums = [zlib.crc32(text.encode()) for text in texts.dictionary.to_pylist()]
+    return np.array([*sums, 0], np.int64)[_numbers(pa.chunked_array([texts.indices]))]
+
+
+def _kernel_hashes(rows: pa.Table) -> Array:
+    parts = {name: (_checksums if rows[name].type == TEXT else _numbers)(rows[name]) for name in _KERNEL_KEYS}
+    parts["rank"] = parts["rank"] * (parts["pid"] < 0)
+    parts["capture"] = parts["capture"] * (parts.pop("start_ns") < 0)
+    hashes = np.zeros(len(rows), np.uint64)
+    for part in parts.values():
+        hashes = (hashes ^ part.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes.view(np.int64)
+
+
+def _match_kernels(new: pa.Table, old: pa.Table) -> Array:
+    return Keyed(_kernel_hashes(old), np.arange(len(old))).earliest(_kernel_hashes(new), np.zeros(len(new), np.int64))
+
+
+_OF_STEPS = {name: kind for name, kind in STEP_TYPES.items() if name != "cut_short"}
+_OF_STEPS |= {"first_in_window": bool, "framework": str}
+_TELLING = ["duration_ns", "compute_ns", "device", "rank", "stage"]
+KINDS = {
+    STEPS: Kind(_schema(_OF_STEPS), "step", [*_Step._fields, "complete"], _match_steps, _TELLING, 1 << 15),
+    SPIKES: Kind(_schema(_SPIKE), "step", [*_Step._fields], _match_steps, _TELLING, 1 << 13),
+    KERNELS: Kind(_schema(KERNEL_TYPES), "device_start_ns", _KERNEL_KEYS, _match_kernels, ["step", "op"], 1 << 18),
+}
+
+
+def _with_time(columns: dict[str, pa.Array], table: str) -> pa.Table:
+    start = pa.chunked_array([columns["start_ns"]])
+    columns["time"] = pa.array(_numbers(start) // 1000, _TIME, mask=_numbers(start.is_null()).astype(bool))
+    return pa.Table.from_pydict(columns, KINDS[table].schema)
+
+
+def of_records(table: str, records: Sequence[Mapping[str, Any]]) -> pa.Table:
+    schema = KINDS[table].schema
+    columns = {field.name: pa.array([each.get(field.name) for each in records], field.type) for field in schema}
+    return _with_time(columns, table)
+
+
+def of_kernels(same: Mapping[str, object], found: Mapping[str, Column]) -> pa.Table:
+    """`same` holds for every row."""
+    schema, first = KINDS[KERNELS].schema, np.zeros(len(found["step"].values), np.int32)
+    columns = {
+        field.name: pa.array([same[field.name]], field.type).take(first) for field in schema if field.name in same
+    }
+    for name, (values, is_known) in found.items():
+        is_text = KERNEL_TYPES[name] is str
+        column = pa.array(values, pa.string() if is_text else pa.int64(), mask=~is_known)
+        columns[name] = column.dictionary_encode() if is_text else column
+    return _with_time(columns, KERNELS)
+
+
+def packed(rows: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_stream(sink, rows.schema, options=options) as stream:
+        stream.write_table(rows)
+    return bytes(sink.getvalue())
+
+
+def unpacked(batches: Sequence[bytes]) -> pa.Table:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.concat_tables(pa.ipc.open_stream(each, options=options).read_all() for each in batches).combine_chunks()

@@ -1,0 +1,120 @@
+"""The output folder as a whole: whether it has room, what a kill left in it, and what retention deletes."""
+
+import errno
+import logging
+import os
+import shutil
+import socket
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config import Config
+from ..discovery.own_output import MANIFEST, OLD, SCRATCH_PREFIX, is_own_output
+from ..discovery.paths import listing
+from ..system.disk import MB, NoRoom, bytes_under, require_room
+
+log = logging.getLogger(__name__)
+
+SURVEY_SECONDS = 2
+SURVEY_SHARE = 0.01  # of one core
+
+
+class _Folder(NamedTuple):
+    written_ns: int
+    bytes: int
+
+
+class Outputs:
+    """`config` gives the one in force. `spooled` gives the bytes of the scratch files, which count toward the quota."""
+
+    def __init__(self, config: Callable[[], Config], spooled: Callable[[], int]) -> None:
+        self._config, self._spooled = config, spooled
+        # Other hosts' daemons may write to the same folder.
+        owner = zlib.crc32(socket.gethostname().encode() + os.fsencode(self.config.state_folder))
+        self.scratch_prefix = f"{SCRATCH_PREFIX}{owner:08x}-"
+        self._folders: dict[Path, _Folder] = {}  # known only if there is a limit to keep
+        self._due = 0.0
+
+    @property
+    def config(self) -> Config:
+        return self._config()
+
+    def clear_scratch(self) -> None:
+        """A kill can leave half-written files, or fall between the two renames that replace a folder."""
+        for scratch in self.config.output_folder.glob(f"*/{self.scratch_prefix}*"):
+            for old in scratch.glob(f"{OLD}/*"):
+                if not os.path.lexists(scratch.parent / old.name):
+                    old.rename(scratch.parent / old.name)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def require_room(self, made: int = 0, needed: int = 0) -> None:
+        """For final files of which `made` bytes are on the disk already, and `needed` are to come."""
+        config = self.config
+        require_room(config.output_folder, round(config.min_free_mb * MB) + needed)
+        if config.quota_mb is not None and self._used() + self._spooled() + made + needed > config.quota_mb * MB:
+            raise NoRoom(errno.EDQUOT, f"it would pass quota_mb, {config.quota_mb:g} MB", str(config.output_folder))
+
+    def has_room(self, needed: int) -> bool:
+        try:
+            self.require_room(needed=needed)
+        except NoRoom:
+            return False
+        return True
+
+    def added(self, folder: Path) -> None:
+        if self._has_limits:
+            self._measure(folder)
+
+    def keep_house(self) -> None:
+        if not self._has_limits or (began := time.monotonic()) < self._due:
+            return
+        self._survey()
+        self._delete_the_oldest()
+        self._due = began + max(SURVEY_SECONDS, (time.monotonic() - began) / SURVEY_SHARE)
+
+    @property
+    def _has_limits(self) -> bool:
+        return any(limit is not None for limit in (self.config.quota_mb, self.config.keep_days, self.config.keep_mb))
+
+    def _used(self) -> int:
+        return sum(folder.bytes for folder in self._folders.values())
+
+    def _survey(self) -> None:
+        known, self._folders, root = self._folders, {}, self.config.output_folder
+        for folder in (each for run in _folders_in(root) for each in _folders_in(run)):
+            with suppress(OSError):
+                if folder in known and known[folder].written_ns == os.lstat(folder / MANIFEST).st_mtime_ns:
+                    self._folders[folder] = known[folder]
+                elif not folder.name.startswith(SCRATCH_PREFIX) and is_own_output(folder, [MANIFEST]):
+                    self._measure(folder)
+
+    def _measure(self, folder: Path) -> None:
+        self._folders[folder] = _Folder(os.lstat(folder / MANIFEST).st_mtime_ns, bytes_under(folder))
+
+    def _delete_the_oldest(self) -> None:
+        days, megabytes, used = self.config.keep_days, self.config.keep_mb, self._used()
+        for folder, (written_ns, size) in sorted(self._folders.items(), key=lambda item: item[1]):
+            is_old = days is not None and time.time() - written_ns / 1e9 > days * 86_400
+            if not (is_old or (megabytes is not None and used > megabytes * MB)):
+                break
+            try:
+                # It goes whole, as it came.
+                with tempfile.TemporaryDirectory(prefix=self.scratch_prefix, dir=folder.parent) as scratch:
+                    folder.rename(Path(scratch, "deleted"))
+                log.info("%s: deleted, by %s", folder, "keep_days" if is_old else "keep_mb")
+            except OSError as error:
+                log.warning("%s cannot be deleted: %s", folder, error.strerror)
+            used -= size
+            del self._folders[folder]
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in listing(folder)[0]]
+    except OSError:
+        return []

@@ -1,0 +1,169 @@
+"""Writes a capture's final files. Their folder appears whole or not at all, and never replaces another capture's."""
+
+import gzip
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import IO, cast
+
+import msgspec
+
+from ...exporters.manifest import Manifest, SourceFile
+from ...exporters.writing.output import Output
+from ...stream.formats.common.unzip import is_zipped, plain_name
+from ..config import Config, ConfigError
+from ..discovery.names import named
+from ..discovery.own_output import MANIFEST, OLD, SCRATCH_PREFIX
+from ..discovery.sources import Source, require_outside_captures
+from ..system.disk import bytes_under, sync
+from ..system.process_pool import wait_for_rivals
+from ..system.safe_text import text_of
+from ..system.uncached import create_uncached
+from .output_options import options_of
+from .reader import Reading
+
+GZIP_LEVEL = 3  # higher ones take twice the time to save a fifth
+ROOM_SECONDS = 0.05
+DISK_SECONDS = 0.01
+LOOK_SECONDS = 2  # a run's folder may hold thousands, so it is examined only this often
+MAX_NAME_BYTES = 200  # leaves room for a suffix
+
+
+class _Earlier(msgspec.Struct):
+    path: str
+    sources: list[SourceFile]
+    extent_ns: tuple[int, int] | None = None
+
+
+def finalize(
+    reading: Reading,
+    manifest: Manifest,
+    output: Path,
+    require_room: Callable[[int], None],
+    scratch_prefix: str = SCRATCH_PREFIX,
+) -> Generator[None, None, Path]:
+    """`require_room` is told how many bytes have been written so far, and raises if that must be all."""
+    parent = output / _folder_name(manifest.run)
+    _require_outside_captures(parent, time.monotonic() // LOOK_SECONDS)
+    encoded = manifest.encode()
+    target, earlier = _place(parent, manifest, reading)
+    if earlier == encoded:
+        return target
+    require_room(0)
+    parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=scratch_prefix, dir=parent))
+    try:
+        folder = scratch / "new"
+        folder.mkdir(0o700)  # captures are private to their owner
+        due = 0.0
+        for _ in _write(reading, folder):
+            if time.monotonic() > due:
+                due = time.monotonic() + ROOM_SECONDS
+                require_room(bytes_under(folder))
+            yield
+        (folder / MANIFEST).write_bytes(encoded)
+        require_room(bytes_under(folder))
+        yield from _in_background(lambda: _seal(folder))
+        # Another capture of this name may have been written in the meantime.
+        wait_for_rivals()
+        target, earlier = _place(parent, manifest, reading)
+        if earlier is not None:
+            (scratch / OLD).mkdir()
+            target.rename(scratch / OLD / target.name)
+        folder.rename(target)
+        sync(parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return target
+
+
+def wanted_folder(source: Source, config: Config) -> tuple[str, str]:
+    """The same for all captures that might ask for one folder, with or without a number after its name."""
+    run = named(source, config.run_of(source.folder)).run
+    return _folder_name(run).casefold(), _folder_name(text_of(source.name)).casefold().rstrip("-0123456789")
+
+
+@lru_cache(16)
+def _require_outside_captures(parent: Path, when: float) -> None:
+    try:
+        require_outside_captures("this", parent)
+    except ConfigError as error:
+        raise OSError(0, str(error), str(parent)) from None
+
+
+def _write(reading: Reading, folder: Path) -> Iterator[None]:
+    from ...exporters.final_files import write_all  # late, since most commands write none
+
+    engine, results = reading.engine, folder / "ASCEND_PROFILER_OUTPUT"
+    results.mkdir()
+    for name, content in engine.framework.documents.contents.items():
+        (folder / name).write_bytes(content)
+
+    def create(name: str) -> IO[bytes]:
+        if reading.config.gzip and name.startswith("trace_view"):
+            return cast(IO[bytes], gzip.GzipFile(results / f"{name}.gz", "wb", GZIP_LEVEL, mtime=0))
+        return create_uncached(results / name)
+
+    yield from write_all(Output(engine, options_of(reading.config), create, reading.rank))
+
+
+def _place(parent: Path, manifest: Manifest, reading: Reading) -> tuple[Path, bytes | None]:
+    """Where this capture's files go, and the manifest that is there now."""
+    name = _folder_name(manifest.capture)
+    for number in count(1):
+        target = parent / (name if number == 1 else f"{name}-{number}")
+        if not os.path.lexists(target):
+            break
+        try:
+            earlier = (target / MANIFEST).read_bytes()
+            if _supersedes(manifest, msgspec.json.decode(earlier, type=_Earlier), reading):
+                return target, earlier
+        except (OSError, ValueError):
+            continue
+    return target, None
+
+
+def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool:
+    """Only if all that was behind the earlier files has been read again. The frameworks rewrite their JSON files."""
+    sources = {source.name: source for source in manifest.sources}
+    zipped_or_not = {(plain_name(name), is_zipped(name)) for name in sources}
+    # The first bytes of an export say nothing of when it was recorded, so its times tell it from another job's.
+    if reading.engine.imports.holds_steps and (then := earlier.extent_ns):
+        now = manifest.extent_ns
+        if not (now and now[0] <= then[1] and then[0] <= now[1]):
+            return False
+    has_moved = any(old.head_crc32 for old in earlier.sources) and not os.path.lexists(earlier.path)
+    return (earlier.path == manifest.path or has_moved) and all(
+        (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
+        for old in earlier.sources
+        if not old.name.startswith("profiler_")
+        and (plain_name(old.name), not is_zipped(old.name)) not in zipped_or_not
+        and not reading.is_outranked(old.name)
+    )
+
+
+def _folder_name(text: str) -> str:
+    name = text.replace("/", "_").encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return name if name.strip(".") and not name.startswith(SCRATCH_PREFIX) else f"_{name}"
+
+
+def _in_background(work: Callable[[], None]) -> Iterator[None]:
+    """The disk may take seconds over a large trace, and live captures must not wait for it."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(work)
+        while not wait([future], DISK_SECONDS).done:
+            yield
+        future.result()
+
+
+def _seal(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+        sync(path)

@@ -1,0 +1,226 @@
+"""One pass over a capture, from its first byte: its files, fed to an engine. The daemon and `analyze` share it."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from ...exporters.manifest import Manifest, SourceFile, counts, extent
+from ...exporters.series.labels import Labels, RankInfo
+from ...stream.columns.rows import SECOND
+from ...stream.engine import Engine, Progress, Settings
+from ...stream.notes import notes
+from ...stream.results import Step
+from ...stream.store.problems import Damage
+from ..config import Config
+from ..discovery.names import has_successor, named
+from ..discovery.paths import rank_in_path
+from ..discovery.sources import Source
+from ..system.disk import SpoolFiles
+from ..system.malloc import keep_freed_memory
+from ..system.safe_text import text_of
+from ..version import VERSION
+from .tail import CHUNK_BYTES, Tail
+from .whole_files import access
+
+keep_freed_memory()
+
+_SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
+
+
+def shaping_settings(config: Config) -> dict[str, object]:
+    """Those that the final files depend on."""
+    return {key: getattr(config, key) for key in _SETTINGS}
+
+
+def _label(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+class Reading:
+    def __init__(
+        self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False, jobs: int | None = 1
+    ) -> None:
+        self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
+        self._fed = 0
+        self._not_own: list[str] = []
+        self.spool = SpoolFiles(spool, config.min_free_mb)
+        groups = tuple(map(str, config.not_pipeline_groups))
+        settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
+        self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
+        self.tail = Tail(source, self._belongs, self._offer)
+        self.had_op_range_at_first: bool | None = None
+        self._opened_at = time.time()
+        self._unreadable: set[str] = set()
+
+    def close(self) -> None:
+        self.tail.close()
+        self.spool.close()
+
+    @property
+    def bytes_read(self) -> int:
+        return self._fed + self.tail.whole_bytes
+
+    @property
+    def worker(self) -> str | None:
+        return (
+            self.named.worker
+            or (info.hostname if (info := self.engine.host_info) else None)
+            or self.engine.imports.staging.worker
+        )
+
+    @property
+    def pid(self) -> int | None:
+        stated = str(info.pid) if (info := self.engine.host_info) else ""
+        return self.named.pid or (int(stated) if stated.isdecimal() and len(stated) < 10 else None)
+
+    @property
+    def rank(self) -> int | None:
+        info, stated = self.engine.host_info, self.engine.framework.rank
+        return info.rank_id if stated is None and info and info.rank_id >= 0 else stated
+
+    @property
+    def stage(self) -> int | None:
+        return metadata.stage if (metadata := self.engine.framework.metadata) else None
+
+    @property
+    def framework(self) -> str | None:
+        return self.engine.framework.name or self.named.framework
+
+    @property
+    def framework_version(self) -> str | None:
+        info = self.engine.framework.info
+        return info.ms_version or info.torch_npu_version if info else None
+
+    @property
+    def changed_at(self) -> float:
+        """In Unix seconds. A file server's clock may be ahead of ours."""
+        return min(self.tail.changed_ns / SECOND or self._opened_at, time.time())
+
+    @property
+    def rank_info(self) -> RankInfo:
+        return RankInfo(*map(_label, (self.rank, self.stage, self.framework, self.framework_version)))
+
+    def labels(self, device: int | None) -> Labels:
+        # An export seldom names its host, and the ranks of two hosts must not share a series.
+        by_rank = f"rank{self.rank}" if self.engine.imports.holds_steps and self.rank is not None else None
+        return Labels(self.named.run, _label(self.worker or by_rank), _label(device))
+
+    def has_ended(self) -> bool:
+        return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
+
+    def read_once(self) -> Progress:
+        """Feeds the whole capture. Only `finish` may follow."""
+        return self.read(live=False, once=True)
+
+    def read(self, live: bool, sweep: bool = False, once: bool = False) -> Progress:
+        """Feeds all that is new. With `live`, time passes for whatever waits for other files."""
+        now, undecoded = time.monotonic(), 0
+        for name, offset, data in self.tail.read(sweep):
+            file = self.tail.files[name]
+            if file.is_document and not offset:
+                self.engine.forget(name)
+            if file.is_import:
+                yield from self.engine.imports.feed(name, data)
+            else:
+                self.engine.feed(name, data)
+            if once and file.is_device_data and self.engine.prof:
+                self.engine.prof.host_is_whole = True  # so the device's bytes need not wait in the spool
+            self._fed += len(data)
+            undecoded += len(data)
+            if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
+                undecoded = 0
+                self.spool.require_room()
+                yield from self.engine.poll()
+            yield None
+        if self.had_op_range_at_first is None:
+            self.had_op_range_at_first = self.engine.framework.ops is not None
+        self._report_unreadable()
+        self.engine.refresh()
+        if live:
+            self.spool.require_room()
+            yield from self.engine.poll(now)
+
+    def finish(self) -> Progress:
+        """The rest, now that nothing more will come."""
+        imports = self.engine.imports
+        self.engine.refresh(final=True)
+        while imports.has_unread_exports:
+            yield from imports.finish(self.engine.prof, raw=False)
+            if imports.has_unread_exports:
+                yield from self.read(live=False, sweep=True)
+        yield from self.engine.finish()
+
+    def record(self, step: Step) -> dict[str, object]:
+        """A step as `analyze --json` prints it."""
+        who = {"capture": text_of(self.source.name), "run": self.named.run, "worker": self.worker, "rank": self.rank}
+        return who | msgspec.structs.asdict(step) | {"path": text_of(self.source.folder)}
+
+    def notes(self, final: bool = True) -> list[str]:
+        return notes(self.engine, self.framework, final)
+
+    def manifest(self) -> Manifest:
+        store, ended, config = self.engine.store, self.has_ended(), self.config
+        problems = store.problems.listed()
+        for problem in problems:
+            problem.file = text_of(problem.file)
+        own = sorted((file for file in self.tail.files.values() if self._is_own(file.name)), key=lambda file: file.name)
+        files = [file for file in own if file.offset and self._belongs(file.name)]
+
+        totals = counts(self.engine)
+        return Manifest(
+            written_by=f"stepwatch {VERSION}",
+            capture=text_of(self.source.name),
+            path=text_of(self.source.key if self.source.shared else self.source.folder),
+            run=self.named.run,
+            worker=self.worker,
+            rank=self.rank,
+            stage=self.stage,
+            framework=self.framework,
+            framework_version=self.framework_version,
+            op_range_layout=ops.layout if (ops := self.engine.framework.ops) else None,
+            complete=ended and not (problems or totals["lost_tasks"] or totals["incomplete_steps"]),
+            ended=ended,
+            settings=shaping_settings(config),
+            extent_ns=extent(self.engine),
+            counts=totals,
+            records=dict(sorted(store.records.items())),
+            skipped_bytes=dict(sorted(store.problems.skipped_bytes.items())),
+            clock_offsets_ns={device: timeline.lead for device, timeline in sorted(store.devices.items())},
+            problems=problems,
+            notes=self.notes(),
+            sources=[SourceFile(text_of(file.name), file.offset, file.head_crc32) for file in files],
+        )
+
+    def is_outranked(self, name: str) -> bool:
+        """Whether this file is still there, but a richer form has what it holds."""
+        return name in self.tail.files and self._is_own(name) and not self._belongs(name)
+
+    def _belongs(self, name: str) -> bool:
+        return self.engine.imports.wants(name) if self.tail.files[name].is_import else self._is_own(name)
+
+    def _offer(self, names: list[str]) -> None:
+        """In a shared folder, a file is known to be ours only once the PROF folder has said its rank."""
+        names, self._not_own = self._not_own + names, []
+        own: list[str] = []
+        for name in names:
+            (own if self._is_own(name) else self._not_own).append(name)
+        if own:
+            self.engine.imports.offer(own)
+
+    def _is_own(self, name: str) -> bool:
+        """In a shared folder, a file with a rank in its name goes with the PROF folder of that rank."""
+        in_prof = self.source.prof and name.startswith(f"{self.source.prof.name}/")
+        if not self.source.shared or in_prof or (rank := rank_in_path(name)) is None:
+            return True
+        if (prof := self.engine.prof) is None:
+            return rank == self.source.rank
+        prof.refresh()
+        info = self.engine.host_info
+        return rank == info.rank_id if info and info.rank_id >= 0 else bool(info) and rank in prof.device_controls
+
+    def _report_unreadable(self) -> None:
+        errors = self.tail.errors
+        for name in errors.keys() - self._unreadable:
+            self.engine.store.problems.report(name, 0, "control", Damage.UNREADABLE, f"cannot be read: {errors[name]}")
+        self._unreadable |= errors.keys()

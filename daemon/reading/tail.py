@@ -1,0 +1,278 @@
+"""Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
+
+import hashlib
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...stream.formats import registry as forms
+from ...stream.formats.file_format import Part
+from ...stream.formats.framework import reader as framework
+from ...stream.formats.msprof import reader as msprof
+from ..discovery.paths import head_of, is_input, listing, listing_time, open_plain
+from ..discovery.sources import Source
+
+CHUNK_BYTES = 2 << 20
+HEAD_BYTES = 64
+SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
+# Files are read in this order, so that less has to wait in the spool.
+# The last are not read at all: their reader opens them once the capture has ended.
+_CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE, _EXPORT, _WHOLE = range(7)
+
+
+class Rewritten(Exception):
+    """A file no longer begins with what was read of it."""
+
+
+class Chunk(NamedTuple):
+    name: str
+    offset: int
+    data: bytes
+
+
+class Signature(NamedTuple):
+    """Enough to tell that a capture has grown, and small enough to keep for thousands. Deleting is not growth."""
+
+    bytes: int = 0
+    changed_ns: int = 0
+    oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
+    has_ended: bool = False  # it has an end marker, or an export
+    raw: Part = Part.NONE  # what raw files gave. Once those are deleted, their exports are still no news
+
+    def exceeds(self, other: "Signature") -> bool:
+        return self.bytes > other.bytes or self.changed_ns > other.changed_ns
+
+
+@dataclass(slots=True)
+class File:
+    name: str
+    order: tuple[int, str, int]
+    offset: int = 0
+    size: int = 0
+    head: bytes = b""
+    inode: int = 0
+    changed_ns: int = 0
+    descriptor: int | None = None
+
+    @property
+    def head_crc32(self) -> int | None:
+        return zlib.crc32(self.head) if len(self.head) == HEAD_BYTES and not self.is_document else None
+
+    @property
+    def is_document(self) -> bool:
+        """Written whole, and perhaps again."""
+        return self.order[0] == _DOCUMENT
+
+    @property
+    def is_control(self) -> bool:
+        return self.order[0] <= _DOCUMENT
+
+    @property
+    def is_device_data(self) -> bool:
+        return self.order[0] == _DEVICE
+
+    @property
+    def is_import(self) -> bool:
+        return self.order[0] >= _EXPORT
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
+def _new_file(name: str, alone: bool) -> File:
+    if file := framework.FILE.fullmatch(name):
+        is_document = bool(file["info"] or file["metadata"])
+        return File(name, (_DOCUMENT if is_document else _FRAMEWORK, name, 0))
+    if not (file := msprof.FILE.fullmatch(name)):
+        form = forms.form_of(name, alone)
+        return File(name, (_EXPORT if form and form.reader else _WHOLE, name, 0))
+    if file["control"] or file["done"]:
+        return File(name, (_CONTROL, name, 0))
+    return File(name, (_DEVICE if file["log"] else _HOST, name[: file.start("slice")], int(file["slice"])))
+
+
+class Tail:
+    """`belongs` picks this capture's files by name, and may change its mind from no to yes.
+
+    `announce` is told of the names that a reading has found, before `belongs` is asked about any file that is not live.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        belongs: Callable[[str], bool] = lambda _: True,
+        announce: Callable[[list[str]], None] = lambda _: None,
+    ) -> None:
+        self.files: dict[str, File] = {}
+        self.errors: dict[str, str] = {}  # why files or folders cannot be read
+        self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
+        self.whole_bytes = 0  # of the files that are left to their readers
+        self._identifying: list[str] = []
+        self._source, self._belongs, self._announce = source, belongs, announce
+        self._folder = os.path.join(source.folder, "")  # pathlib would take most of a poll's time
+        self._unannounced: list[str] = []
+        self._listed: dict[str, tuple[int | None, list[str]]] = {}  # by folder: its time then, and its folders
+        self._active: dict[str, File] = {}
+        self._swept = 0.0
+
+    def identifying_heads(self) -> dict[str, int]:
+        """Checksums of the files whose first bytes hold a time."""
+        files = (self.files[name] for name in self._identifying)
+        return {file.name: head for file in files if (head := file.head_crc32) is not None}
+
+    def fingerprint(self, look: bool = False) -> str:
+        """Tells the capture from any other, wherever it is. With `look`, of files that have not been read."""
+        if look:
+            self._list(sweep=True)
+            for name in filter(self._belongs, self._identifying):
+                with suppress(OSError):
+                    self.files[name].head = head_of(self._source.folder / name, HEAD_BYTES)
+        files = (self.files[name] for name in sorted(self._identifying) if "op_range" in name or self._source.prof)
+        return "".join(hashlib.sha256(file.head).hexdigest()[:32] for file in files if file.head_crc32 is not None)
+
+    def close(self) -> None:
+        for file in self._active.values():
+            file.close()
+
+    def survey(self, raw: Part = Part.NONE) -> Signature:
+        """Looks at every file that would be read, and reads none."""
+        self._list(sweep=True)
+        holdings = forms.Holdings(bool(self._source.file), raw)
+        for name in self.files:
+            holdings.add(name)
+        wanted = {name for form in holdings.choose({}) for name in holdings.names(form)}
+        self.files = {name: file for name, file in self.files.items() if not file.is_import or name in wanted}
+        modified = []
+        for file in self.files.values():
+            with suppress(OSError):
+                status = os.lstat(self._folder + file.name)
+                file.inode, file.size, file.changed_ns = status.st_ino, status.st_size, status.st_ctime_ns
+                modified.append(status.st_mtime_ns)
+        files = self.files.values()
+        changed_ns = max((file.changed_ns for file in files), default=0)
+        has_ended = any(file.is_document or file.order[0] == _EXPORT or "end_info" in file.name for file in files)
+        return Signature(
+            sum(file.size for file in files), changed_ns, min(modified, default=0), has_ended, holdings.raw
+        )
+
+    def read(self, sweep: bool = False) -> Iterator[Chunk]:
+        """What is new in each file, as far as it reaches when its turn comes."""
+        if sweep := sweep or time.monotonic() - self._swept > SWEEP_SECONDS:
+            self._swept, self._active = time.monotonic(), dict(self.files)
+        self._list(sweep)
+        files = sorted(self._active.values(), key=lambda file: file.order)
+        for file in files:
+            # The frameworks delete these after their own analysis, which may be before their turn comes.
+            if file.order[0] == _FRAMEWORK and not file.inode and self._belongs(file.name):
+                with suppress(OSError):
+                    self._open(file)
+        first_import = next((file for file in files if file.is_import), None)
+        for file in files:
+            if file is first_import:
+                self._announce(self._unannounced)
+                self._unannounced = []
+            if not self._belongs(file.name):
+                continue
+            before = file.offset
+            try:
+                yield from self._follow(file)
+                self.errors.pop(file.name, None)
+            except FileNotFoundError:
+                file.close()
+                del self._active[file.name]
+                continue
+            except OSError as error:
+                file.close()
+                self.errors[file.name] = error.strerror or str(error)
+            if (is_closed := f"{file.name}.done" in self.files) or file.is_control or file.is_import:
+                file.close()
+            is_closed |= file.order[0] == _WHOLE and ".slice_" in file.name
+            if (is_closed or file.name.endswith(".done")) and 0 < before == file.offset:
+                del self._active[file.name]
+
+    def _list(self, sweep: bool) -> None:
+        if self._source.file:
+            self._add(self._source.file)
+            return
+        prefixes = [""]
+        for prefix in prefixes:
+            inner = (f"{prefix}{name}/" for name in self._list_folder(prefix, sweep))
+            prefixes.extend(filter(self._source.reaches, inner))
+
+    def _add(self, name: str) -> None:
+        if name not in self.files:
+            file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
+            self._unannounced.append(name)
+            if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
+                self._identifying.append(name)
+
+    def _list_folder(self, prefix: str, sweep: bool) -> list[str]:
+        path = f"{self._folder}{prefix}".removesuffix("/") or "/"
+        try:
+            changed = listing_time(path)
+            if not sweep and changed and (known := self._listed.get(prefix)) and known[0] == changed:
+                return known[1]
+            folders, files = listing(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            self.errors[prefix or "."] = error.strerror or str(error)
+            return []
+        self.errors.pop(prefix or ".", None)
+        self._listed[prefix] = changed, folders
+        for name in map(prefix.__add__, files):
+            if name not in self.files and is_input(name):
+                self._add(name)
+        return folders
+
+    def _open(self, file: File) -> int:
+        if file.descriptor is None:
+            file.descriptor = open_plain(self._source.folder / file.name)
+        return file.descriptor
+
+    def _follow(self, file: File) -> Iterator[Chunk]:
+        try:
+            status = os.lstat(self._folder + file.name)
+        except FileNotFoundError:
+            if file.descriptor is not None:
+                yield from self._read_on(file, file.descriptor)
+            raise
+        if (status.st_ino, status.st_size, status.st_ctime_ns) == (file.inode, file.offset, file.changed_ns):
+            return
+        if status.st_ino != file.inode and file.inode:
+            file.close()
+        yield from self._read_on(file, self._open(file))
+
+    def _read_on(self, file: File, descriptor: int) -> Iterator[Chunk]:
+        status = os.fstat(descriptor)
+        if file.is_document:
+            file.offset, file.head = 0, b""
+        # NFS can report a size below what was read, so only a read shows that a file has shrunk.
+        elif (
+            file.offset
+            and file.order[0] != _WHOLE
+            and (os.pread(descriptor, len(file.head), 0) != file.head or not os.pread(descriptor, 1, file.offset - 1))
+        ):
+            raise Rewritten(file.name)
+        file.inode, file.size, file.changed_ns = status.st_ino, max(status.st_size, file.offset), status.st_ctime_ns
+        self.changed_ns = max(self.changed_ns, status.st_ctime_ns)
+        self.modified_ns = max(self.modified_ns, status.st_mtime_ns)
+        if file.order[0] == _WHOLE:
+            self.whole_bytes += max(0, status.st_size - file.offset)
+            file.offset = file.size = status.st_size
+        while file.offset < file.size and (
+            data := os.pread(descriptor, min(CHUNK_BYTES, file.size - file.offset), file.offset)
+        ):
+            file.head += data[: HEAD_BYTES - len(file.head)]
+            file.offset += len(data)
+            yield Chunk(file.name, file.offset - len(data), data)
+
+
+def survey(source: Source, earlier: Signature | None = None) -> Signature:
+    return Tail(source).survey(earlier.raw if earlier else Part.NONE)

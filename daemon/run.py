@@ -1,0 +1,107 @@
+"""The daemon as a process: its folders, limits and signals."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from .config import Config, address
+from .discovery.sources import require_outside_captures
+from .history.recorder import history_folder
+from .live.loop import Service
+from .live.state_db import StateFile, locked
+from .reload import reload
+from .server.access import TOKEN, announced, own_token, publish
+from .server.routes import Server, serving
+from .server.tls import identity_of
+from .system.logs import logging_to_stderr
+from .system.sd_notify import Notifier
+from .trigger.manager import Triggers
+
+log = logging.getLogger(__name__)
+
+
+def own_folders(config: Config) -> dict[str, Path]:
+    """Those that the daemon writes to, by their keys."""
+    folders = {"state": config.state_folder, "output": config.output_folder}
+    for key, folder in folders.items():
+        require_outside_captures(key, folder)
+    return folders | ({"history.path": history_folder(config)} if config.history else {})
+
+
+def run_daemon(
+    config: Config,
+    on_start: Callable[[Service], None] | None = None,
+    read_config: Callable[[], Config] | None = None,
+) -> None:
+    """Runs until SIGTERM or SIGINT; SIGHUP calls `read_config`. Raises ConfigError or OSError if it cannot start."""
+    hangups: list[int] = []  # a signal handler may take no lock
+    if read_config:
+        signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+    listen, identity, notifier = address(config.listen), identity_of(config), Notifier()
+    folders = own_folders(config)
+    folders["state"].mkdir(0o700, parents=True, exist_ok=True)
+    folders["output"].mkdir(parents=True, exist_ok=True)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    with ExitStack() as stack:
+        lines = stack.enter_context(logging_to_stderr())
+        stack.enter_context(locked(config.state_folder))
+        state = stack.enter_context(closing(StateFile(config.state_folder)))
+        service, token = Service(config, state), own_token(config.state_folder)
+        # A scrape that is under way must be done with the state before that is closed.
+        stack.callback(service.registry.lock.acquire)
+
+        def stop(*_: object) -> None:
+            service.stopping.set()
+            notifier.stopping()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        try:
+            server = Server(listen, service, token, identity)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot listen on {config.listen}: {error.strerror}") from None
+        server.collectors.register(triggers := Triggers(service))
+        stack.enter_context(serving(server))
+        if identity:
+            publish(config.state_folder, identity)
+        local = stack.enter_context(announced(config.state_folder, server.url))
+        # A service's log is read by more people than may read the captures.
+        link = f"/ needs the token in {config.state_folder / TOKEN}" if _is_service() else f"/?token={token}"
+        log.info("status page: %s%s", local, link)
+        log.info("serving %s/metrics; final files go to %s", server.url, config.output_folder)
+        if on_start:
+            on_start(service)
+        config_is_good = True
+
+        def each_round() -> None:
+            nonlocal config_is_good
+            if hangups and read_config:
+                hangups.clear()
+                notifier.reloading()
+                config_is_good = reload(server, read_config)
+                notifier.ready()
+            triggers.tend()
+            notifier.working(lambda: _status(service, config_is_good))
+            lines.keep_house()
+
+        # Before the backlog, which may take longer than systemd waits for a start.
+        notifier.ready()
+        service.run(each_round)
+    log.info("stopped")
+
+
+def _is_service() -> bool:
+    return not sys.stderr.isatty() and any(name in os.environ for name in ("INVOCATION_ID", "KUBERNETES_SERVICE_HOST"))
+
+
+def _status(service: Service, config_is_good: bool) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in service.registry.figures.captures.items() if count)
+    work = f"captures: {counts or 'none'}" if service.is_ready else "searching the watched folders"
+    return work if config_is_good else f"{work}; the last reload failed, see the log"

@@ -1,0 +1,1 @@
+"""HTTP, TLS, the token and the client."""

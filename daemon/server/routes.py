@@ -1,0 +1,139 @@
+"""The HTTP endpoints."""
+
+import gzip
+import hmac
+import logging
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from importlib.resources import files
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.exposition import choose_encoder, gzip_accepted
+
+from ...exporters.prometheus.metrics import metrics_text
+from ..live.loop import Service
+from .api import Api, ApiError
+from .connections import BoundedServer
+from .tls import Identity
+
+log = logging.getLogger(__name__)
+
+# A request lets go of the GIL at each of its dozens of system calls, and then waits this long for the busy loop to hand
+# it back. Python's own 5 ms would add up to most of a scrape's time.
+SWITCH_SECONDS = 0.0002
+POLL_SECONDS = 0.5  # for overdue clients, and for the stop
+PLAIN, JSON = "text/plain; charset=utf-8", "application/json"
+API = "/api/v1/"
+PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+Answer = tuple[HTTPStatus, str, bytes]
+
+
+class Server(BoundedServer):
+    def __init__(self, address: tuple[str, int], service: Service, token: str, identity: Identity | None) -> None:
+        self.service, self.token = service, token
+        self.collectors = CollectorRegistry()  # whatever is served after the series and the daemon's figures
+        ProcessCollector(registry=self.collectors)
+        super().__init__(address, _Handler, identity)
+        host = f"[{address[0]}]" if ":" in address[0] else address[0]
+        self.url = f"{'https' if identity else 'http'}://{host}:{self.server_address[1]}"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except (ConnectionError, ssl.SSLError):
+            log.debug("a client left early, was dropped, or failed in TLS")
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        with self.server.working_for(self.connection):
+            status, content_type, body = self._api(path, query) if path.startswith(API) else self._public(path)
+        self.send_response(status)
+        if path == "/metrics" and gzip_accepted(self.headers.get("Accept-Encoding", "")):
+            body = gzip.compress(body, 1)
+            self.send_header("Content-Encoding", "gzip")
+        for name, value in (HEADERS | {"Content-Type": content_type, "Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A request may hold the token, so none is logged."""
+
+    def _public(self, path: str) -> Answer:
+        service = self.server.service
+        if path == "/metrics":
+            with service.right_of_way.taken():
+                return self._metrics()
+        if path == "/healthz":
+            return _check(service.is_healthy, b"the main loop is stuck\n")
+        if path == "/readyz":
+            return _check(service.is_ready, b"the watched folders have not been searched yet\n")
+        if path in PAGE:
+            name, content_type = PAGE[path]
+            return (
+                HTTPStatus.OK,
+                f"{content_type}; charset=utf-8",
+                (files("stepwatch.exporters") / "page" / name).read_bytes(),
+            )
+        return HTTPStatus.NOT_FOUND, PLAIN, b"not found: there are /, /metrics, /healthz, /readyz and /api/v1/runs\n"
+
+    def _metrics(self) -> Answer:
+        encode, content_type = choose_encoder(self.headers.get("Accept", ""))
+        registry, is_open_metrics = self.server.service.registry, "openmetrics" in content_type
+        with registry.lock:
+            registry.save()
+            own = metrics_text(list(registry.series.values()), registry.figures, time.time(), is_open_metrics)
+        return HTTPStatus.OK, content_type, own.encode() + encode(self.server.collectors)
+
+    def _api(self, path: str, query_text: str) -> Answer:
+        query = dict(parse_qsl(query_text, keep_blank_values=True))
+        scheme, _, stated = self.headers.get("Authorization", "").partition(" ")
+        token = stated.strip() if scheme.lower() in ("bearer", "token") else query.get("token", "")
+        try:
+            if not hmac.compare_digest(token.encode(), self.server.token.encode()):
+                raise ApiError(HTTPStatus.UNAUTHORIZED, "this needs the token in the daemon's state folder")
+            return HTTPStatus.OK, JSON, Api(self.server.service, query).answer(path.removeprefix(API))
+        except ApiError as error:
+            return error.status, JSON, msgspec.json.encode({"error": str(error)})
+
+
+def _check(passed: bool, failure: bytes) -> Answer:
+    return (HTTPStatus.OK, PLAIN, b"ok\n") if passed else (HTTPStatus.SERVICE_UNAVAILABLE, PLAIN, failure)
+
+
+@contextmanager
+def serving(server: Server) -> Iterator[None]:
+    sys.setswitchinterval(SWITCH_SECONDS)
+    with server:
+        threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), name="http", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -1,0 +1,1 @@
+"""Linux: the disk, SQLite, processes, memory, the log and systemd."""

@@ -1,0 +1,22 @@
+"""When the C library keeps the memory that we free."""
+
+import ctypes
+import gc
+
+import numpy as np
+
+from ...stream.spikes.breakdown import cause_in_name
+from ...stream.store.op_types import kernel_type, range_kind
+
+
+def keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it stops faulting memory in anew for each batch."""
+    np.empty(16 << 20, np.uint8)
+
+
+def return_freed_memory() -> None:
+    for cached in (kernel_type, range_kind, cause_in_name):
+        cached.cache_clear()
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it, or needs it
+        trim(0)

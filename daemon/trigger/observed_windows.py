@@ -1,0 +1,126 @@
+"""What can be seen of a job's windows: by the daemon, through its API, or on disk."""
+
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from heapq import nlargest
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from ...stream.columns.rows import SECOND
+from ...stream.results import Step
+from ..discovery.names import named, window_order
+from ..discovery.sources import Source, walk
+from ..live.lifecycle import WEAK_SETTLE_SECONDS, State
+from ..live.loop import Service
+from ..reading.tail import survey
+from ..server.access import Client
+
+# MindSpore counts each window's steps from 0 or 1. The job's own numbers are only in this folder's name.
+_STEPS = re.compile(r"rank[0-9]+_start([0-9]{1,15})_stop([0-9]{1,15})")
+_CLOSED = State.FINISHED, State.INCOMPLETE, State.HELD, State.FAILED
+SURVEYED = 64  # captures on disk, newest first
+
+
+class Seen(NamedTuple):
+    """One process' part of a window."""
+
+    source: Source
+    run: str
+    is_closed: bool
+    has_data: bool
+    idle_seconds: float
+    steps: int
+
+    @property
+    def stamp(self) -> str:
+        return window_order(self.source)[0]
+
+    @property
+    def stated_steps(self) -> range | None:
+        match = _STEPS.fullmatch(self.source.folder.parent.name)
+        return range(int(match[1]), int(match[2]) + 1) if match else None
+
+    @property
+    def opened_at(self) -> float:
+        """MindSpore's stamp is UTC. torch_npu's is in the job's time zone, which may not be ours."""
+        with suppress(ValueError):
+            if self.stated_steps:
+                return datetime.strptime(self.stamp, "%Y%m%d%H%M%S%f").replace(tzinfo=UTC).timestamp()
+        with suppress(OSError):
+            return self.source.folder.stat().st_mtime
+        return time.time() - self.idle_seconds
+
+
+class Sight(Protocol):
+    def captures(self, idle_at_most: float) -> Iterable[Seen]: ...
+
+    def steps(self, run: str, count: int) -> list[Step]:
+        """The latest of one rank."""
+        return []
+
+    def last_spike(self, run: str) -> float:
+        """When the last step that was a spike, and not a periodic one, ended."""
+        return 0
+
+
+class DaemonSight(Sight):
+    """For the daemon's own loop."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry = service, service.registry
+
+    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+        for each in self._service.captures.values():
+            if each.named.pid and (idle := each.idle_seconds) <= idle_at_most:
+                steps = each.view()["steps"]
+                yield Seen(each.source, each.named.run, each.state in _CLOSED, each.modified_ns > 0, idle, steps)
+
+    def steps(self, run: str, count: int) -> list[Step]:
+        with self._registry.lock:
+            own = [series for labels, series in self._registry.series.items() if labels.run == run]
+            latest = max(own, key=lambda series: series.last_end, default=None)
+            return [each.step for each in latest.monitor.window.steps()[-count:]] if latest else []
+
+    def last_spike(self, run: str) -> float:
+        with self._registry.lock:
+            own = [series for labels, series in self._registry.series.items() if labels.run == run]
+            return max((each.time for series in own for each in series.monitor.spikes if not each.period), default=0)
+
+
+class ApiSight(Sight):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+        for run in self._client.json("runs")["runs"]:
+            for each in run["captures"]:
+                if (idle := each["idle_seconds"]) <= idle_at_most:
+                    source = Source(Path(each["path"]))
+                    has_data = each["steps"] > 0 or survey(source).bytes > 0
+                    yield Seen(source, run["run"], each["state"] in _CLOSED, has_data, idle, each["steps"])
+
+    def steps(self, run: str, count: int) -> list[Step]:
+        views = self._client.json("steps", run=run, limit=count)["steps"]
+        own = [each for each in views if all(each[label] == views[-1][label] for label in ("worker", "device"))]
+        return msgspec.convert([{key: each[key] for key in ("step", "duration_ns")} for each in own], list[Step])
+
+
+class DiskSight(Sight):
+    def __init__(self, roots: list[Path]) -> None:
+        self._roots = roots
+
+    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+        sources = (source for root in self._roots for source in walk(root, lambda *_: None) if source)
+        for source in nlargest(SURVEYED, sources, key=window_order):
+            signature, changed_ns = survey(source), 0
+            with suppress(OSError):
+                changed_ns = source.folder.stat().st_mtime_ns
+            idle = time.time() - max(changed_ns, signature.changed_ns) / SECOND
+            has_ended = signature.has_ended and idle > WEAK_SETTLE_SECONDS
+            if idle <= idle_at_most:
+                yield Seen(source, named(source, None).run, has_ended, signature.bytes > 0, idle, 0)

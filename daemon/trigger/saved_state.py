@@ -1,0 +1,95 @@
+"""What is known of a job, and the file in the state folder that keeps it across restarts. Times are Unix seconds."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ..system.safe_text import describe
+from .config_dialects import Loan
+
+log = logging.getLogger(__name__)
+
+FILE, VERSION = "trigger.json", 1
+SCHEDULE, SPIKE, COMMAND, OTHER = "schedule", "spike", "command", "other"  # why a window was asked for
+
+
+class Request(msgspec.Struct, kw_only=True):
+    reason: str
+    start: int | None  # None: at once
+    steps: int
+    level: int
+    asked_at: float
+    give_up_at: float
+
+    @property
+    def is_ours(self) -> bool:
+        return self.reason != OTHER
+
+    def __str__(self) -> str:
+        which = f"steps {self.start} to {self.start + self.steps - 1}" if self.start else f"the next {self.steps} steps"
+        return f"{which} at level {self.level}"
+
+
+class Window(msgspec.Struct, kw_only=True):
+    """One that the job has begun. It is the only way to learn the job's step."""
+
+    folder: str
+    run: str
+    opened_at: float
+    start: int | None
+    steps: int
+    level: int = 0
+    is_deep: bool = False
+    stamps: dict[str, str] = {}  # in its folders' names, by process
+    pid: int | None = None  # of one of those, if it was seen running here
+
+
+class Memory(msgspec.Struct, kw_only=True):
+    file_ns: int = 0  # the file's modification time at the last look
+    search_from: float | None = None  # when a job whose step is unknown may have begun
+    round_began: float = 0  # of the guesses at such a job
+    request: Request | None = None
+    loans: list[Loan] = []
+    misses: int = 0  # requests in a row that gave no window
+    open: Window | None = None
+    last: Window | None = None
+    has_ended: bool = False  # the process of `last` is gone, and its step says nothing of the next one's
+    owed_steps: float = 0  # profiled steps that the budget had not yet paid for when `last` began, with its own
+    profiled_pace: float | None = None  # seconds for a step in `last`, or on the way to it if that is less
+    measured_pace: float | None = None  # and from the window before it to `last`
+
+
+class _Saved(msgspec.Struct):
+    version: int
+    jobs: dict[str, Memory]
+
+
+def recall(state: Path) -> dict[str, Memory]:
+    """By the path of each job's file."""
+    path = state / FILE
+    try:
+        saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+        if saved.version != VERSION:
+            raise ValueError(f"its version is {saved.version}, and this release reads {VERSION}")
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        log.warning("%s is not used, so steps and budgets come from the captures alone: %s", path, describe(error))
+        return {}
+    return saved.jobs
+
+
+def encode(jobs: dict[str, Memory]) -> bytes:
+    return msgspec.json.encode(_Saved(VERSION, jobs))
+
+
+def keep(state: Path, encoded: bytes) -> None:
+    spare = state / f"{FILE}.new"
+    with open(spare, "wb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(encoded)
+        file.flush()
+        os.fsync(file.fileno())
+    spare.replace(state / FILE)
