@@ -7,7 +7,7 @@ import msgspec
 
 from .columns.rows import NEVER
 from .columns.scratch import Spool
-from .formats import registry as forms
+from .formats import registry
 from .formats.framework import reader as framework
 from .formats.framework.reader import FrameworkReader
 from .formats.importing.importer import Access, Imports
@@ -20,7 +20,7 @@ from .steps.builder import Steps
 from .steps.unmarked import RunningTally, device_span, host_span
 from .store.store import Store
 
-FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in forms.FORMS), "control"
+FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in registry.FORMS), "control"
 
 # None follows each batch of work, so that the caller can turn to something else.
 Progress: TypeAlias = Iterator[Finished | Tally | None]

@@ -28,7 +28,7 @@ def analyze(
         if output:
             from ...exporters import final_files  # noqa: F401
         if not as_json:
-            from ..commands import analyze_table as report  # noqa: F401
+            from ..commands import analyze_table  # noqa: F401
 
     end_as_at_ctrl_c()
     with explained():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...stream.formats import registry as forms
+from ...stream.formats import registry
 from ...stream.formats.file_format import Part
 from ...stream.formats.framework import reader as framework
 from ...stream.formats.msprof import reader as msprof
@@ -90,7 +90,7 @@ def _new_file(name: str, alone: bool) -> File:
         is_document = bool(file["info"] or file["metadata"])
         return File(name, (_DOCUMENT if is_document else _FRAMEWORK, name, 0))
     if not (file := msprof.FILE.fullmatch(name)):
-        form = forms.form_of(name, alone)
+        form = registry.form_of(name, alone)
         return File(name, (_EXPORT if form and form.reader else _WHOLE, name, 0))
     if file["control"] or file["done"]:
         return File(name, (_CONTROL, name, 0))
@@ -143,7 +143,7 @@ class Tail:
     def survey(self, raw: Part = Part.NONE) -> Signature:
         """Looks at every file that would be read, and reads none."""
         self._list(sweep=True)
-        holdings = forms.Holdings(bool(self._source.file), raw)
+        holdings = registry.Holdings(bool(self._source.file), raw)
         for name in self.files:
             holdings.add(name)
         wanted = {name for form in holdings.choose({}) for name in holdings.names(form)}

@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -137,3 +138,14 @@ def _plugin_flags(site):
     defaults = json.loads(re.search(r"\.defaultPlugins=(\[.*?\])", bundle)[1])
     flags = {f"plugin_{name}": "OVERRIDE_FALSE" for name in defaults if name not in PLUGINS}
     return f"localStorage.setItem('perfettoFeatureFlags', JSON.stringify({json.dumps(flags)}))"
+
+
+def assert_loads_whole(perfetto, results):
+    events, trace = results.events(), perfetto.load(results.trace_path)
+    assert trace.query("select name, value from stats where value > 0 and severity != 'info'") == []
+    base = json.loads(results.trace_path.read_text()).get("baseTimeNanoseconds", 0)
+    written = Counter((e["name"], e["start_ns"] - base, e["end_ns"] - e["start_ns"]) for e in events if e["ph"] in "Xi")
+    assert Counter(trace.query("select name, ts, dur from slice")) == written
+    targets = Counter(e["start_ns"] - base for e in events if e["ph"] == "f")
+    assert Counter(ts for (ts,) in trace.query("select ts from flow join slice on slice.id = slice_in")) == targets
+    return trace

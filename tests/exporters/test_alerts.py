@@ -1,0 +1,160 @@
+"""From faults in profiler files to a webhook, through the daemon, a real Prometheus and a real Alertmanager."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from stepwatch.stream.simulator import Fault, Job
+from support.alertmanager import Alertmanager
+from support.commands import Daemon, stepwatch, until
+from support.engine import files_of, simulated
+from support.files import write_files, write_job
+from support.prometheus import Prometheus, installed
+
+MS = 1_000_000
+JOB = Job(steps=40, jitter=0.01)
+RARE_WINDOWS = replace(JOB, steps=4, windows=8, gap_steps=50_000)
+
+
+class Stack:
+    def __init__(self, daemon, prometheus, alertmanager):
+        self.daemon, self.prometheus, self.alertmanager = daemon, prometheus, alertmanager
+
+    def alerts_after(self, run, job):
+        """All that is delivered once the job has been read, as (name, severity, rank)."""
+        write_job(self.daemon.root / run, job)
+        steps = job.steps * job.windows * job.ranks
+        until(lambda: self.prometheus.query(f'sum(stepwatch_steps_total{{run="{run}"}}) == {steps}'))
+        return self.settled(run)
+
+    def settled(self, run):
+        for _ in range(3):
+            now = self.prometheus.query("time()")[0][1]
+            until(lambda now=now: self.prometheus.query(f"min(timestamp(stepwatch:rank)) > {now}"))
+        for labels, _ in self.prometheus.query(f'ALERTS{{run="{run}"}}'):
+            own = {key: value for key, value in labels.items() if key not in ("__name__", "alertstate")}
+            until(lambda own=own: self.alertmanager.firing(**own))
+        labels = [alert["labels"] for alert in self.alertmanager.firing(run=run)]
+        # A step can come before its window's end, where the rank is stated. Here each rank has its own device's number.
+        assert all(each.get("rank", each.get("device")) == each.get("device") for each in labels)
+        return {(each["alertname"], each["severity"], each.get("device")) for each in labels}
+
+
+@pytest.fixture(scope="module")
+def assets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assets")
+    stepwatch("assets", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stack(assets, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stack")
+    # Only the waits are shortened. alerts.test.yml checks the rules with their own.
+    alerts = folder / "alerts.yml"
+    alerts.write_text(re.sub("for: .*", "for: 0s", (assets / "prometheus/alerts.rules.yml").read_text()))
+    rules = assets / "prometheus/recording.rules.yml", alerts
+    daemon = Daemon(folder)
+    old = write_job(
+        daemon.root / "old", replace(JOB, faults=tuple(Fault(step, 0, "stall", 9 * MS) for step in (9, 14, 23)))
+    )
+    (daemon.root / "old" / old[0].capture / "profiler_metadata.json").write_text("{broken")
+    with (
+        daemon,
+        Alertmanager(folder / "alertmanager") as alertmanager,
+        Prometheus(daemon.address, folder / "prometheus", rules, alertmanager.address) as prometheus,
+    ):
+        yield Stack(daemon, prometheus, alertmanager)
+
+
+def named(alerts, name):
+    return {(severity, rank) for alert, severity, rank in alerts if alert == name}
+
+
+def test_a_quiet_run_and_old_captures_deliver_nothing(stack):
+    assert stack.alerts_after("quiet", replace(JOB, jitter=0.03)) == set()
+    assert stack.alerts_after("quiet-windows", RARE_WINDOWS) == set()
+    assert stack.daemon.total("steps_total", run="old") == 160
+    assert stack.settled("old") == set()
+
+
+def test_one_bubble_is_a_warning_for_the_two_ends_of_its_transfer(stack):
+    alerts = stack.alerts_after("bubble", replace(JOB, faults=(Fault(20, 1, "bubble", 20 * MS),)))
+    assert alerts == {("StepwatchBubbleSpike", "warning", rank) for rank in "13"}
+    (alert,) = stack.alertmanager.firing(run="bubble", rank="1")
+    assert alert["annotations"]["summary"] == "Pipeline bubble spike in bubble on rank 1 (node0, device 1)"
+    assert re.match(r"Pipeline bubble was 1\d\.\d+ms above normal", alert["annotations"]["description"])
+
+
+@pytest.mark.parametrize(
+    ("run", "job", "steps"), [("stalls", JOB, (11, 17, 29)), ("rare", RARE_WINDOWS, (100_010, 250_023, 350_032))]
+)
+def test_repeated_data_stalls_page_for_their_rank_alone(stack, run, job, steps):
+    alerts = stack.alerts_after(run, replace(job, faults=tuple(Fault(step, 2, "stall", 20 * MS) for step in steps)))
+    assert named(alerts, "StepwatchFreeTimeSpike") - {("warning", "2")} == {("critical", "2")}
+    assert not named(alerts, "StepwatchStraggler")
+
+
+def test_a_slow_rank_is_the_straggler_and_its_run_regresses(stack):
+    faults = tuple(Fault(step, 3, "slow", 8 * MS) for step in range(12, 41))
+    alerts = stack.alerts_after("slow", replace(JOB, faults=faults))
+    assert named(alerts, "StepwatchStraggler") == {("warning", "3")}
+    assert named(alerts, "StepwatchStepTimeRegression") == {("critical", None)}
+
+
+def test_checkpoints_page_nobody(stack):
+    faults = tuple(Fault(step, 0, "stall", 30 * MS) for step in range(13, 90, 15))
+    alerts = stack.alerts_after("checkpoints", replace(JOB, steps=90, faults=faults))
+    assert "critical" not in {severity for _, severity, _ in alerts}
+    assert stack.daemon.total("periodic_spikes_total", run="checkpoints", device="0", phase="free") == 4
+
+
+def test_a_killed_job_and_damage_are_told(stack):
+    files = files_of(simulated(replace(JOB, steps=2))[0])
+    files = {name: data for name, data in files.items() if "end_info" not in name and not name.startswith("profiler_")}
+    files["FRAMEWORK/mindspore.op_range"] += b"\x07" * 200
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as trainer:
+        write_files(stack.daemon.root / "killed" / f"node0_{trainer.pid}_20260101000000000_ascend_ms", files)
+        stack.daemon.wait_for("run_state", 1, run="killed", state="recording")
+        trainer.kill()
+    stack.daemon.wait_for("run_state", 1, run="killed", state="killed")
+    assert {alert[:2] for alert in stack.settled("killed")} == {
+        ("StepwatchRunSilent", "critical"),
+        ("StepwatchDamagedInput", "warning"),
+    }
+
+
+def test_the_scrape_is_lint_free_and_small(stack):
+    stack.alerts_after("full", replace(JOB, level=1, faults=(Fault(20, 1, "stall", 20 * MS),)))
+    scrape = stack.daemon.get("/metrics")[1]
+    subprocess.run([installed("promtool"), "check", "metrics"], input=scrape, text=True, check=True)
+    assert 100 < sum('run="full"' in line and 'device="1"' in line for line in scrape.splitlines()) <= 250
+
+
+def test_promtool_accepts_the_rules_and_their_tests(assets):
+    promtool, folder = installed("promtool"), assets / "prometheus"
+    (folder / "alerts.test.yml").write_text((Path(__file__).parents[1] / "data/alerts.test.yml").read_text())
+    subprocess.run([promtool, "check", "config", "prometheus.yml"], cwd=folder, check=True)
+    subprocess.run([promtool, "test", "rules", "alerts.test.yml"], cwd=folder, check=True)
+
+
+def test_each_alert_has_its_runbook_entry(assets):
+    rules, runbook = ((assets / "prometheus" / name).read_text() for name in ("alerts.rules.yml", "runbook.md"))
+    names = re.findall(r"- alert: (\w+)", rules)
+    assert re.findall(r"runbook: runbook.md#(\w+)", rules) == [name.lower() for name in names]
+    assert set(re.findall(r"^## (\w+)", runbook, re.MULTILINE)) == set(names)
+
+
+def test_assets_keeps_edited_files_and_its_unit_is_valid(tmp_path):
+    stepwatch("assets", tmp_path)
+    unit = tmp_path / "systemd/stepwatch.service"
+    subprocess.run([installed("systemd-analyze"), "verify", "--recursive-errors=no", unit], check=True)
+    unit.write_text("edited")
+    assert "--force" in stepwatch("assets", tmp_path, status=2).stderr
+    assert unit.read_text() == "edited"
+    stepwatch("assets", tmp_path, "--force")
+    assert "@STEPWATCH@" not in unit.read_text()

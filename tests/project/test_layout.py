@@ -1,0 +1,53 @@
+"""Imports run one way, and the docs' links lead somewhere."""
+
+import ast
+import re
+import sys
+import tomllib
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).parents[2]
+NOT_IN_THE_ENGINE = {"logging", "multiprocessing", "os", "pathlib", "socket", "tempfile", "threading", "time"}
+
+
+def imports_of(folder):
+    for path in (PROJECT / folder).rglob("*.py"):
+        package = ".".join(("stepwatch", *path.parent.relative_to(PROJECT).parts))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield resolve_name("." * node.level + (node.module or ""), package)
+            elif isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+
+
+def tops(folder):
+    return {name.removeprefix("stepwatch.").partition(".")[0] for name in imports_of(folder)}
+
+
+def test_imports_run_one_way():
+    assert tops("stream") - sys.stdlib_module_names == {"stream", "numpy", "msgspec"}
+    assert not tops("stream") & NOT_IN_THE_ENGINE
+    assert "daemon" not in tops("exporters")
+
+
+def test_the_dependencies_are_what_the_source_imports():
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    stated = project["dependencies"] + project["optional-dependencies"]["history"]
+    ours, on_request = {"daemon", "exporters", "stream"}, {"pandas", "polars"}
+    imported = set().union(*map(tops, ours)) - sys.stdlib_module_names - ours - on_request
+    assert imported == {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in stated}
+
+
+@pytest.mark.parametrize(
+    "page", [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], name

@@ -1,0 +1,74 @@
+"""Capture on demand, against the frameworks' own code."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from support.commands import PATIENCE_S, Daemon, stepwatch, until
+
+SUPPORT = Path(__file__).parents[1] / "support"
+CONFIG = """
+counter_mhz = 2000  # a CPU target has no clock anchor
+[[trigger]]
+path = "cfg"
+every_minutes = 0.01
+steps = 3
+budget_percent = 2
+poll_seconds = 1
+"""
+
+
+@contextmanager
+def mindspore_job(captures, folder, output, way):
+    python = os.environ.get("STEPWATCH_MINDSPORE") or pytest.skip("STEPWATCH_MINDSPORE is not set")
+    command = python, SUPPORT / "dynamic_mindspore.py", captures.parent / "tools", folder, output, way
+    with (log := folder.with_name("job.log")).open("w") as file:
+        job = subprocess.Popen(command, cwd=folder.parent, stdout=file, stderr=file, start_new_session=True)
+    try:
+        until(lambda: (folder / "profiler_config.json").exists() or job.poll() is not None)
+        assert job.poll() is None, log.read_text()
+        yield
+        (folder / "stop").touch()
+        job.wait(PATIENCE_S)
+        assert "poller alive: True" in log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        job.wait()
+        for left in Path("/dev/shm").glob(f"DynamicProfileShm*-{job.pid}"):
+            left.unlink()
+
+
+def test_the_daemon_alone_gets_three_windows_from_real_mindspore(captures, tmp_path):
+    with (
+        Daemon(tmp_path, config=CONFIG) as daemon,
+        mindspore_job(captures, tmp_path / "cfg", daemon.root / "mlp", "step"),
+    ):
+        for windows in (1, 2, 3):
+            daemon.wait_for("trigger_outcomes_total", windows, outcome="served")
+            daemon.wait_for("steps_total", 3 * windows, run="mlp")
+        assert daemon.total("step_duration_seconds_sum", run="mlp") > 0
+    starts = sorted(int(each.name.split("_")[1].removeprefix("start")) for each in (daemon.root / "mlp").iterdir())
+    assert min(later - earlier for earlier, later in pairwise(starts)) >= 3 / 0.02
+
+
+def test_torch_npus_parser_takes_the_file(tmp_path):
+    root = os.environ.get("STEPWATCH_TORCH_NPU") or pytest.skip("STEPWATCH_TORCH_NPU is not set")
+
+    def parsed():
+        command = sys.executable, SUPPORT / "dynamic_torch.py", root, tmp_path / "profiler_config.json"
+        return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+
+    assert parsed()["active"] == 1
+    stepwatch("capture", tmp_path, "--state", tmp_path, "--start-step", 70, "--steps", 4, "--level", 1)
+    assert parsed() == {"valid": True, "start_step": 70, "active": 4, "analyse": False, "level": "Level1"}
+    if "mstx" in json.loads((tmp_path / "profiler_config.json").read_text())["experimental_config"]:
+        stepwatch("capture", tmp_path, "--state", tmp_path)
+        assert parsed() == {"valid": True, "start_step": -1, "active": 5, "analyse": False, "level": "Level1"}

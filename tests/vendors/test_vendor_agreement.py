@@ -1,0 +1,111 @@
+"""Formats for which no real file is public: the vendor's own readers and ours, on the simulator's files."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from stepwatch.stream.simulator import Job
+from support.commands import Results, analyze
+from support.files import copy
+from support.jobs import MODES, write_rank
+from support.vendor import msprof_export, ns, torch_npu_ops
+
+# The phases of an MC2 kernel, which come from aicpu.data, and the simulator's mstx texts.
+NO_TASK = re.compile(r"(StartServer|Task[A-Z]\w+|Finalize|train) \d|batch ready")
+_BARE = re.compile("(?<=^Enqueue)@.*")  # torch_npu's reader leaves the op out of an enqueue's name
+BUSY = {"stages": 3, "microbatches": 3, "layers": 2, "run_ahead": 1, "fault_every": 2, "seed": 7}
+
+
+@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
+    # A wrap that falls on a mix kernel has its own test.
+    job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    capture, _ = write_rank(job, tmp_path / "run", rank=2)
+    theirs = msprof_export(copy(next(capture.glob("PROF_*"), capture), tmp_path / "vendor/PROF_1"))
+    ours = Results.of(capture, tmp_path / "out")
+    # The vendor has only its Python path for the 910A, which rounds times through floats.
+    tolerance = 0 if theirs.native else 256
+
+    def assert_same(own, expected):
+        assert len(own) == len(expected) > 0
+        for (*name, start, length), (*their_name, their_start, their_length) in zip(
+            *map(sorted, (own, expected)), strict=True
+        ):
+            assert (name, length) == (their_name, their_length)
+            assert abs(start - their_start) <= tolerance
+
+    def tasks(events):
+        known = [e for e in events if "Task Id" in e.get("args", {}) and not NO_TASK.match(e["name"])]
+        # The 950 logs no stream. For tasks that the AI CPU made, the vendor finds one in aicpu.data.
+        return [
+            (
+                e["args"]["Physic Stream Id"] * (job.chip != "950" or "_SQE" not in e["name"]),
+                e["args"]["Task Id"],
+                e["name"],
+                *extent(e),
+            )
+            for e in known
+        ]
+
+    def extent(event):
+        return event["start_ns"], event["end_ns"] - event["start_ns"]
+
+    assert_same(tasks(ours.slices("Ascend Hardware")), tasks(theirs.slices("Ascend Hardware")))
+    operators = [e for e in theirs.slices("Communication") if "data_type" in e["args"] and "link type" not in e["args"]]
+    assert_same(*([(e["name"], *extent(e)) for e in events] for events in (ours.slices("HCCL"), operators)))
+    if job.mstx:
+        both = ours.slices("Ascend Hardware"), theirs.slices("Ascend Hardware")
+        assert_same(*([(e["name"], *extent(e)) for e in events if NO_TASK.match(e["name"])] for events in both))
+    totals = dict.fromkeys(theirs.overlap_ns(), 0)
+    for event in ours.slices("Overlap Analysis"):
+        if event["name"] in totals:
+            totals[event["name"]] += extent(event)[1]
+    assert totals == theirs.overlap_ns()
+
+
+def test_msprof_loses_a_mix_kernel_on_which_the_ids_wrap(tmp_path):
+    capture, truth = write_rank(replace(MODES["aicpu-level1-wrap"], **BUSY), tmp_path / "run", rank=2)
+    theirs = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1"))
+    assert [step["compute_ns"] for step in analyze(capture)] == [step.compute_ns for step in truth]
+    assert [e["args"]["Task Id"] for e in theirs.slices("Ascend Hardware") if e["name"] == "MIX_AIC"] == [0]
+
+
+@pytest.mark.parametrize("mode", ["static", "950-static", "910a-static"])
+def test_msprof_agrees_on_the_step_trace(mode, tmp_path):
+    capture, _ = write_rank(MODES[mode], tmp_path / "run")
+    rows = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1")).tables["step_trace"]
+    # The vendor's table ends an iteration one task before the model does.
+    expected = [(int(row["Iteration ID"]), ns(row["Iteration Time(us)"]) + 600) for row in rows]
+    assert [(step["step"], step["duration_ns"]) for step in analyze(capture)] == expected
+
+
+def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
+    capture, _ = write_rank(Job(framework="torch", details=True), tmp_path / "run")
+    theirs = torch_npu_ops(copy(capture, tmp_path / "vendor" / capture.name))
+    events = Results.of(capture, tmp_path / "out").slices("Python")
+    for kind, category in (("ops", "cpu_op"), ("enqueues", "enqueue"), ("dequeues", "dequeue")):
+        ours = sorted(
+            (e["start_ns"], e["end_ns"], e["tid"], _BARE.sub("", e["name"])) for e in events if e["cat"] == category
+        )
+        assert ours == sorted((r["start_ns"], r["end_ns"], r["tid"], r["name"]) for r in theirs[kind])
+    own, op = (next(e for e in each if e["name"] == "aten::matmul") for each in (events, theirs["ops"]))
+    for key in ("Input Dims", "Input type", "Call stack", "Sequence number"):
+        assert str(own["args"][key]) == str(op["args"][key]).replace("\r\n", "")
+
+
+@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
+    job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    capture, _ = write_rank(job, tmp_path / "run", rank=2)
+    raw, prof = analyze(capture), next(capture.glob("PROF_*"), capture)
+    msprof_export(prof)
+    for folder in prof.glob("*/data"):
+        shutil.rmtree(folder)
+    names = "step", "duration_ns", "compute_ns", "communication_ns", "bubble_ns", "kernels"
+    for form in ("msprof_*.db", "*/msprof_[0-9]*.json"):
+        for path in prof.glob(form):
+            exported = [step[name] for step in analyze(capture) for name in names]
+            assert exported == pytest.approx([step[name] for step in raw for name in names], abs=1000, rel=0), form
+            path.unlink()
