@@ -8,11 +8,12 @@ from typing import Self
 
 from ..exporters.manifest import Manifest
 from ..stream.engine import Progress
-from ..stream.formats.registry import form_of
+from ..stream.formats.registry import file_format_of
 from ..stream.results import Finished, Step
 from .config import Config, ConfigError, step_ranges
 from .discovery.own_output import is_merged_trace
 from .discovery.sources import OnError, Source, walk
+from .errors import CaptureError
 from .reading.finalize import finalize
 from .reading.reader import Reading
 from .reading.tail import Rewritten, survey
@@ -30,7 +31,7 @@ def find_captures(path: str | os.PathLike[str], on_error: OnError = _raise) -> l
     if root.is_file():
         if is_merged_trace(root):
             raise ConfigError(f"{path} is a merged trace, which is only for viewing: name what it was merged from")
-        return [Source(root.parent, file=root.name)] if form_of(root.name, alone=True) else []
+        return [Source(root.parent, file=root.name)] if file_format_of(root.name, alone=True) else []
     return list(filter(None, walk(root, on_error)))
 
 
@@ -78,7 +79,7 @@ class Analysis:
             try:
                 yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
             except Rewritten as error:
-                raise OSError(0, "it was rewritten while being read", str(error)) from None
+                raise CaptureError("it was rewritten while being read", str(error)) from None
             yield from self._steps_in(reading.finish(), "finding steps", lambda: reading.engine.progress)
             self.manifest = reading.manifest()
             if self._steps and not self._found_chosen:

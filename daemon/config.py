@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from .config_types import Level, Megabytes, Seconds, Text
+from .errors import ConfigError as ConfigError
 from .history.settings import HistorySettings
 from .trigger.settings import TriggerSettings
 
@@ -18,10 +19,6 @@ MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_LISTEN = "127.0.0.1:19817"
 SERVICE_STATE = Path("/var/lib/stepwatch")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
-
-
-class ConfigError(ValueError):
-    pass
 
 
 class Watch(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
@@ -38,6 +35,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     state: Text | None = None
     counter_mhz: Annotated[float, Meta(ge=1, le=100_000)] | None = None
     not_pipeline_groups: tuple[str | int, ...] = ()
+    communication_kernels: tuple[Text, ...] = ()
     trace_format: Literal["chrome", "vendor"] = "chrome"
     steps: str | int | tuple[str | int, ...] = ()
     level: Level = 2
@@ -123,7 +121,7 @@ def load(path: Path) -> Config:
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
-        for key in ("watch", "files", "workers", "trigger"):
+        for key in ("watch", "files", "workers", "communication_kernels", "trigger"):
             if isinstance(table.get(key), str | dict):
                 table[key] = [table[key]]
         sections = table["trigger"] if isinstance(table.get("trigger"), list) else []

@@ -19,6 +19,7 @@ from .config import Config, ConfigError, step_ranges
 from .discovery.names import window_order
 from .discovery.not_found_message import none_found
 from .discovery.sources import Source
+from .errors import CaptureError
 from .system.safe_text import describe, printable, text_of
 
 _WHO: dict[str, type] = {"capture": str, "run": str, "worker": str, "rank": int}
@@ -137,7 +138,7 @@ class Captures:
 
     def _kernels_of(self, source: Source) -> Iterator[dict[str, Array]]:
         if not source.exists():
-            raise OSError(0, "it was deleted before its kernels were read", str(source.key))
+            raise CaptureError("it was deleted before its kernels were read", str(source.key))
         with Analysis(source, self._config).opened() as analysis:
             for _ in analysis:
                 pass

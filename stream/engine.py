@@ -18,9 +18,10 @@ from .formats.msprof.reader import ProfReader
 from .results import Finished, Tally
 from .steps.builder import Steps
 from .steps.unmarked import RunningTally, device_span, host_span
+from .store.classifier import Classifier
 from .store.store import Store
 
-FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in registry.FORMS), "control"
+FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in registry.FILE_FORMATS), "control"
 
 # None follows each batch of work, so that the caller can turn to something else.
 Progress: TypeAlias = Iterator[Finished | Tally | None]
@@ -29,6 +30,7 @@ Progress: TypeAlias = Iterator[Finished | Tally | None]
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     counter_mhz: float | None = None
     not_pipeline_groups: tuple[str, ...] = ()
+    communication_kernels: tuple[str, ...] = ()
     keep_links: bool = False
 
 
@@ -42,7 +44,7 @@ class Engine:
 
     def __init__(self, spool: Spool, settings: Settings | None = None, access: Access | None = None) -> None:
         self.settings = settings or Settings()
-        self.store = Store(spool, self.settings.not_pipeline_groups)
+        self.store = Store(spool, Classifier(self.settings.not_pipeline_groups, self.settings.communication_kernels))
         self.imports = Imports(self.store, access)
         self.framework = FrameworkReader(self.store, self.settings.counter_mhz)
         self.prof: ProfReader | None = None

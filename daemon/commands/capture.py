@@ -12,7 +12,7 @@ from ..config import Config, ConfigError
 from ..server.access import Client
 from ..system.safe_text import describe, printable, text_of
 from ..trigger.job import REPLACED, SERVED, Job
-from ..trigger.observed_windows import ApiSight, DiskSight, Sight
+from ..trigger.observed_windows import ApiSight, DiskSight, WindowSource
 from ..trigger.request_file import RequestFile
 from ..trigger.saved_state import COMMAND, OTHER, Memory, recall
 from ..trigger.settings import TriggerSettings
@@ -32,7 +32,7 @@ def chosen_job(config: Config, folder: str | None, run: str | None) -> TriggerSe
     raise ConfigError("name the FOLDER of profiler_config.json" + f", or one of these with --run: {runs}" * bool(runs))
 
 
-def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> Sight | None:
+def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> WindowSource | None:
     output = RequestFile(settings.file).form.output
     if captures:
         return DiskSight([captures.resolve()])

@@ -22,7 +22,7 @@ from ..analysis import Analysis
 from ..config import Config
 from ..discovery.names import window_order
 from ..discovery.sources import require_outside_captures
-from ..reading.offline_spikes import Judge
+from ..reading.offline_spikes import SpikeFinder
 from ..server.access import Client
 from ..system.disk import replacing
 from ..system.safe_text import describe, printable
@@ -70,7 +70,7 @@ class FromCaptures:
         self._unread = iter(sorted(sources, key=window_order))
         self._config, self._choice, self._with_advice = config.changed(steps=()), choice, with_advice
         self._ranks: Ranks = {}
-        self._judge = Judge()
+        self._judge = SpikeFinder()
 
     @property
     def judged_any(self) -> bool:

@@ -11,6 +11,7 @@ from ..analysis import Analysis, find_captures
 from ..discovery.own_output import MANIFEST, SCRATCH_PREFIX, is_own_output
 from ..discovery.paths import OUTPUT
 from ..discovery.sources import Source
+from ..errors import CaptureError
 from .analyze import sources_under
 
 
@@ -45,9 +46,9 @@ def check_final(analysis: Analysis) -> None:
     try:
         made = msgspec.json.decode((source.folder / MANIFEST).read_bytes(), type=Manifest)
     except msgspec.DecodeError as error:
-        raise OSError(0, f"its {MANIFEST} cannot be read: {error}") from None
+        raise CaptureError(f"its {MANIFEST} cannot be read: {error}") from None
     if not made.records.keys() & ({"stars_soc", "hwts"} if made.counts.get("kernels") else {"op_range"}):
-        raise OSError(0, f"these final files were made from an export, and lack some of it: use {made.path}")
+        raise CaptureError(f"these final files were made from an export, and lack some of it: use {made.path}")
     for name in ("steps", "kernels", "collectives"):
         if (now := read.counts[name]) < (then := made.counts.get(name, 0)):
             raise OSError(

@@ -14,7 +14,7 @@ from ..config import Config
 from ..discovery.names import window_order
 from ..history.partitions import KERNELS
 from ..history.recorder import Recorder, history_folder
-from ..reading.offline_spikes import Judge
+from ..reading.offline_spikes import SpikeFinder
 from ..system.safe_text import describe, printable
 from .analyze import report_capture, say, sources_under
 
@@ -55,7 +55,7 @@ def write_history(paths: Sequence[Path], config: Config) -> bool:
 class _Writing:
     def __init__(self, recorder: Recorder, config: Config) -> None:
         self.config, self.steps, self.added = config, 0, Counter[str]()
-        self._recorder, self._judge = recorder, Judge()
+        self._recorder, self._judge = recorder, SpikeFinder()
 
     def add(self, analysis: Analysis) -> None:
         assert self.config.history

@@ -16,6 +16,7 @@ from ..config import ConfigError
 from ..discovery.not_found_message import none_found
 from ..discovery.paths import open_plain
 from ..discovery.sources import Source, require_outside_captures
+from ..errors import CaptureError
 from ..reading.tail import CHUNK_BYTES, Tail
 
 
@@ -31,7 +32,7 @@ def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | N
     """The captures keep their place below `root`, whose own name is kept too. Returns their new folders."""
     root, dest = root.resolve(), dest.resolve()
     if not (sources := find_captures(root)):
-        raise OSError(0, none_found(root), str(root))
+        raise CaptureError(none_found(root), str(root))
 
     def moved(path: Path) -> Path:
         return dest / path.relative_to(root.parent)

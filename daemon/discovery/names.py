@@ -22,20 +22,20 @@ _NOT_A_RUN = re.compile(
 )
 
 
-class Named(NamedTuple):
+class CaptureName(NamedTuple):
     run: str
     worker: str | None
     pid: int | None
     framework: str | None
 
 
-def named(source: Source, run: str | None) -> Named:
+def named(source: Source, run: str | None) -> CaptureName:
     folder = source.folder / (source.file or "")
     run = run or next((each.name for each in folder.parents if not _NOT_A_RUN.fullmatch(each.name)), "") or "default"
     match = (_KINETO if source.file else _CAPTURE).fullmatch(plain_name(folder.name))
     framework = {"_ascend_ms": "mindspore", "_ascend_pt": "torch_npu"}.get(folder.name[-10:])
     pid = int(match["pid"]) if match and match["pid"] else None
-    return Named(text_of(run), match and text_of(match["worker"]), pid, framework)
+    return CaptureName(text_of(run), match and text_of(match["worker"]), pid, framework)
 
 
 def window_order(source: Source) -> tuple[str, Path]:

@@ -4,7 +4,7 @@ import os
 from itertools import islice
 from pathlib import Path
 
-from ...stream.formats.registry import FORMS
+from ...stream.formats.registry import FILE_FORMATS
 from .own_output import MANIFEST, is_own_output
 
 NAMES_SHOWN = 8
@@ -14,7 +14,7 @@ FILES_COUNTED = 10_000
 def none_found(path: Path) -> str:
     if any(is_own_output(each.parent, [MANIFEST]) for each in islice(path.rglob(MANIFEST), NAMES_SHOWN)):
         return "no capture found, only stepwatch's own output, which just diff, merge and explain read"
-    known = ", ".join(dict.fromkeys(form.example for form in FORMS if form.makes_capture))
+    known = ", ".join(dict.fromkeys(form.example for form in FILE_FORMATS if form.makes_capture))
     return (
         f"no capture found. Looked for FRAMEWORK and PROF_* folders, Kineto traces, and {known}, "
         f"at any depth, following no symbolic links and passing over stepwatch's own output. Found {_found(path)}"

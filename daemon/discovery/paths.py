@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...stream.engine import is_stream
-from ...stream.formats.registry import form_of, rank_of
+from ...stream.formats.registry import file_format_of, rank_of
 
 RACY_NS = 50_000_000  # a folder's time may not show a change made this soon after the one before
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
@@ -55,7 +55,7 @@ def latest_change(folder: Path) -> int:
 def is_input(name: str) -> bool:
     """Whether the engine reads the file at this path within a capture."""
     # Only the oldest captures have a `data` folder of their own. Any other one is the user's.
-    return (".slice_" in name or not name.startswith("data/")) and (is_stream(name) or form_of(name) is not None)
+    return (".slice_" in name or not name.startswith("data/")) and (is_stream(name) or file_format_of(name) is not None)
 
 
 def rank_in_path(name: str) -> int | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...stream.engine import is_stream
 from ...stream.formats.common.unzip import plain_name
 from ...stream.formats.framework import reader as framework
-from ...stream.formats.registry import form_of
+from ...stream.formats.registry import file_format_of
 from ..config import ConfigError
 from .own_output import MANIFEST, is_own_output
 from .paths import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
@@ -167,12 +167,12 @@ def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
 def _makes_capture(name: str) -> bool:
     if file := framework.FILE.fullmatch(name):
         return not (file["info"] or file["metadata"])
-    return bool((form := form_of(name)) and form.makes_capture)
+    return bool((form := file_format_of(name)) and form.makes_capture)
 
 
 def _has_raw_files(folder: Path) -> bool:
     with suppress(OSError):
-        return any(is_stream(name) or ((form := form_of(name)) and form.is_raw) for name in listing(folder)[1])
+        return any(is_stream(name) or ((form := file_format_of(name)) and form.is_raw) for name in listing(folder)[1])
     return False
 
 

@@ -11,7 +11,7 @@ from ...exporters.series.series import Series
 from ...stream.kernel_rows import is_whole
 from ...stream.results import Finished
 from ..config import Config
-from ..reading.offline_spikes import Judge
+from ..reading.offline_spikes import SpikeFinder
 from ..reading.reader import Reading
 from ..system.disk import MB, NoRoom, require_room
 from ..system.safe_text import describe
@@ -36,7 +36,7 @@ class LiveHistory:
         of_records(STEPS, [])  # pyarrow's first use is slow, and must not fall between two steps
         self.config = config
         self._recorder = Recorder(config.state_folder)
-        self._old, self._old_at = Judge(), 0.0
+        self._old, self._old_at = SpikeFinder(), 0.0
         self._is_dropping = False
         self._errors: list[str] = []
         self._flushed_at, self._deadline = -inf, inf
@@ -86,7 +86,7 @@ class LiveHistory:
         assert self.config.history
         now, pause = time.monotonic(), self.config.history.flush_seconds
         if self._old.series and now - self._old_at > BACKLOG_SECONDS:
-            self._old = Judge()
+            self._old = SpikeFinder()
         pause = min(pause, RETRY_SECONDS) if self._errors else 0 if self._recorder.is_due else pause
         if now - self._flushed_at >= pause and not (self._flusher and self._flusher.is_alive()):
             self._begin_flush()

@@ -15,7 +15,7 @@ from ..reading.offline_spikes import arrival_of
 from ..reading.reader import Reading
 from ..system.safe_text import text_of
 from .counted_steps import Ledger
-from .series_registry import Registry, Writer
+from .series_registry import JobProcess, Registry
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Counting:
         self._registry = registry
         self._old_bytes, self._old_until = old_bytes, NO_TIME
         self._is_first_pass = True
-        self._writer: Writer | None = None
+        self._writer: JobProcess | None = None
         self._series: dict[int | None, Series] = {}
         self._records: Counter[str] = Counter()
         self._bytes = 0
@@ -155,7 +155,7 @@ class Counting:
 
     def _series_of(self, reading: Reading, device: int | None) -> Series:
         if self._writer is None or self._writer.pid != reading.pid:
-            self._writer = Writer.of(reading.pid, reading.source.folder)
+            self._writer = JobProcess.of(reading.pid, reading.source.folder)
         series = self._series.get(device)
         if series is None or self._registry.series.get(series.labels) is not series:
             series = self._series[device] = self._registry.claim(reading.labels(device), self._writer)

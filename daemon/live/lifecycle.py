@@ -17,7 +17,7 @@ import msgspec
 
 from ...exporters.series.api_views import View
 from ...stream.columns.rows import SECOND
-from ...stream.formats.file_format import Part
+from ...stream.formats.file_format import Content
 from ...stream.waiting import DUE_SECONDS
 from ..config import Config
 from ..discovery.names import named, window_order
@@ -92,9 +92,9 @@ class Capture:
         self._registry, self._outputs = registry, outputs
         closed = saved.closed if saved else None
         raw = (
-            reduce(or_, (Part[name] for name in closed.raw_parts if name in Part.__members__), Part.NONE)
+            reduce(or_, (Content[name] for name in closed.raw_parts if name in Content.__members__), Content.NONE)
             if closed
-            else Part.NONE
+            else Content.NONE
         )
         self._signature = survey(self.source, Signature(raw=raw))
         self.had_ended = self._signature.has_ended  # when it was found

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 
 from ..config import Config
-from ..discovery.names import Named
+from ..discovery.names import CaptureName
 from ..discovery.sources import Source, captures_at, walk
 from ..discovery.worker_filter import is_wanted
 from ..system.malloc import return_freed_memory
@@ -173,7 +173,7 @@ class Service:
 
     def _in_window_order(self) -> Iterator[Capture]:
         """The captures that are being read. A window that has long been silent holds up none after it."""
-        still_open: set[Named] = set()
+        still_open: set[CaptureName] = set()
         for capture in sorted(self._active, key=lambda capture: capture.order):
             if capture.state != State.FINALIZING:
                 capture.follows_open_window = capture.named in still_open

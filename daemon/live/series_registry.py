@@ -25,7 +25,7 @@ RECENT_SECONDS = 10  # a job takes longer than this to restart
 
 
 @dataclass(eq=False)
-class Writer:
+class JobProcess:
     """The process behind a capture."""
 
     pid: int | None
@@ -34,7 +34,7 @@ class Writer:
     wrote_at: float = field(default_factory=time.time)
 
     @classmethod
-    def of(cls, pid: int | None, folder: Path) -> "Writer":
+    def of(cls, pid: int | None, folder: Path) -> "JobProcess":
         """The pid may be another host's or a container's, and so belong to something else here."""
         try:
             is_local = os.stat(f"/proc/{pid}").st_uid == folder.stat().st_uid and _is_running(pid)
@@ -64,7 +64,7 @@ class Registry:
         self.figures = DaemonFigures(VERSION)
         self.config, self.state = config, state
         self.history = LiveHistory(config) if config.history else None
-        self._writers: dict[Labels, Writer] = {}
+        self._writers: dict[Labels, JobProcess] = {}
         self._touched: dict[Labels, float] = {}
         self._by_process: dict[tuple[Labels, int | None], Labels] = {}
         self._process_of: dict[Labels, tuple[Labels, int | None]] = {}  # its inverse
@@ -74,7 +74,7 @@ class Registry:
             labels = owned.series.labels
             self.series[labels] = Series(labels, config.window_steps, config.quiet_seconds)
             owned.series.restore(self.series[labels])
-            self._writers[labels] = Writer(owned.pid, is_local=False, is_recording=False)
+            self._writers[labels] = JobProcess(owned.pid, is_local=False, is_recording=False)
             self._touched[labels] = time.monotonic() - max(0, time.time() - owned.touched_at)
             self._assign(labels, owned.wanted, owned.pid)
 
@@ -118,7 +118,7 @@ class Registry:
         wanted, _ = self._process_of.get(labels, (labels, None))
         return Owned(SavedSeries.of(self.series[labels]), wanted, self._writers[labels].pid, touched_at)
 
-    def claim(self, wanted: Labels, writer: Writer) -> Series:
+    def claim(self, wanted: Labels, writer: JobProcess) -> Series:
         """The series that this process had, or else the first that no live process has."""
         with self.lock:
             labels = self._by_process.get((wanted, writer.pid))
@@ -143,7 +143,7 @@ class Registry:
     def touch(self, series: Series) -> None:
         self._touched[series.labels] = time.monotonic()
 
-    def drop_if_unused(self, series: Series, writer: Writer) -> None:
+    def drop_if_unused(self, series: Series, writer: JobProcess) -> None:
         if not series.steps and self._writers.get(series.labels) is writer:
             self._drop(series.labels)
 

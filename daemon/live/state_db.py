@@ -12,6 +12,7 @@ import msgspec
 
 from ...exporters.series.labels import Labels
 from ...exporters.series.saved import SavedSeries
+from ..errors import StateError
 from ..system.sqlite import Format, open_database
 from .counted_steps import Ledger
 
@@ -120,7 +121,7 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             file.seek(0)
             cause = f"another stepwatch (pid {file.read(20).strip() or 'unknown'}) is using this state folder"
-            raise OSError(0, f"{cause}: stop it, or name another with --state", str(folder)) from None
+            raise StateError(f"{cause}: stop it, or name another with --state", str(folder)) from None
         file.truncate(0)
         print(os.getpid(), file=file, flush=True)
         yield

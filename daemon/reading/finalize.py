@@ -20,6 +20,7 @@ from ..config import Config, ConfigError
 from ..discovery.names import named
 from ..discovery.own_output import MANIFEST, OLD, SCRATCH_PREFIX
 from ..discovery.sources import Source, require_outside_captures
+from ..errors import CaptureError
 from ..system.disk import bytes_under, sync
 from ..system.process_pool import wait_for_rivals
 from ..system.safe_text import text_of
@@ -93,7 +94,7 @@ def _require_outside_captures(parent: Path, when: float) -> None:
     try:
         require_outside_captures("this", parent)
     except ConfigError as error:
-        raise OSError(0, str(error), str(parent)) from None
+        raise CaptureError(str(error), str(parent)) from None
 
 
 def _write(reading: Reading, folder: Path) -> Iterator[None]:

@@ -36,7 +36,7 @@ def arrival_of(reading: Reading, finished: Finished, is_old: bool) -> Arrival:
     return Arrival(time.time(), reading.tail.modified_ns / SECOND, is_old, level_of(reading, finished.step.device))
 
 
-class Judge:
+class SpikeFinder:
     """Give it the captures in window order, and only the steps that count."""
 
     def __init__(self) -> None:

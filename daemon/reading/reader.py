@@ -30,7 +30,11 @@ _SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip
 
 def shaping_settings(config: Config) -> dict[str, object]:
     """Those that the final files depend on."""
-    return {key: getattr(config, key) for key in _SETTINGS}
+    settings = {key: getattr(config, key) for key in _SETTINGS}
+    # A key that is not set stays out, so that an upgrade does not read every finished capture again.
+    if config.communication_kernels:
+        settings["communication_kernels"] = config.communication_kernels
+    return settings
 
 
 def _label(value: object) -> str:
@@ -46,7 +50,12 @@ class Reading:
         self._not_own: list[str] = []
         self.spool = SpoolFiles(spool, config.min_free_mb)
         groups = tuple(map(str, config.not_pipeline_groups))
-        settings = Settings(counter_mhz=config.counter_mhz, not_pipeline_groups=groups, keep_links=keep_links)
+        settings = Settings(
+            counter_mhz=config.counter_mhz,
+            not_pipeline_groups=groups,
+            communication_kernels=config.communication_kernels,
+            keep_links=keep_links,
+        )
         self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
         self.tail = Tail(source, self._belongs, self._offer)
         self.had_op_range_at_first: bool | None = None

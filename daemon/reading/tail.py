@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...stream.formats import registry
-from ...stream.formats.file_format import Part
+from ...stream.formats.file_format import Content
 from ...stream.formats.framework import reader as framework
 from ...stream.formats.msprof import reader as msprof
 from ..discovery.paths import head_of, is_input, listing, listing_time, open_plain
@@ -41,7 +41,7 @@ class Signature(NamedTuple):
     changed_ns: int = 0
     oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
     has_ended: bool = False  # it has an end marker, or an export
-    raw: Part = Part.NONE  # what raw files gave. Once those are deleted, their exports are still no news
+    raw: Content = Content.NONE  # what raw files gave. Once those are deleted, their exports are still no news
 
     def exceeds(self, other: "Signature") -> bool:
         return self.bytes > other.bytes or self.changed_ns > other.changed_ns
@@ -90,7 +90,7 @@ def _new_file(name: str, alone: bool) -> File:
         is_document = bool(file["info"] or file["metadata"])
         return File(name, (_DOCUMENT if is_document else _FRAMEWORK, name, 0))
     if not (file := msprof.FILE.fullmatch(name)):
-        form = registry.form_of(name, alone)
+        form = registry.file_format_of(name, alone)
         return File(name, (_EXPORT if form and form.reader else _WHOLE, name, 0))
     if file["control"] or file["done"]:
         return File(name, (_CONTROL, name, 0))
@@ -140,10 +140,10 @@ class Tail:
         for file in self._active.values():
             file.close()
 
-    def survey(self, raw: Part = Part.NONE) -> Signature:
+    def survey(self, raw: Content = Content.NONE) -> Signature:
         """Looks at every file that would be read, and reads none."""
         self._list(sweep=True)
-        holdings = registry.Holdings(bool(self._source.file), raw)
+        holdings = registry.InputFiles(bool(self._source.file), raw)
         for name in self.files:
             holdings.add(name)
         wanted = {name for form in holdings.choose({}) for name in holdings.names(form)}
@@ -275,4 +275,4 @@ class Tail:
 
 
 def survey(source: Source, earlier: Signature | None = None) -> Signature:
-    return Tail(source).survey(earlier.raw if earlier else Part.NONE)
+    return Tail(source).survey(earlier.raw if earlier else Content.NONE)

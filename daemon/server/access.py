@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from ..errors import DaemonUnreachable
 from .tls import Identity, trusting_only
 
 TOKEN, URL, CERTIFICATE = "token", "url", "certificate.pem"
@@ -70,7 +71,7 @@ class Client:
             with self._opener.open(request, timeout=30) as response:
                 return bytes(response.read())
         except urllib.error.URLError as error:
-            raise OSError(0, f"the daemon does not answer: {error.reason}", self.url) from None
+            raise DaemonUnreachable(f"the daemon does not answer: {error.reason}", self.url) from None
 
     def json(self, path: str, **query: object) -> Any:
         return msgspec.json.decode(self.get(f"{path}?{urllib.parse.urlencode(query)}" if query else path))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..config import ConfigError
+from ..errors import StateError
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def open_database(
         return _open(path, format, check)
     except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
-            raise OSError(0, f"the state cannot be opened: {error}", str(path)) from None
+            raise StateError(f"the state cannot be opened: {error}", str(path)) from None
         aside = path.with_name(f"{path.name}.damaged-{time.strftime('%Y%m%d%H%M%S')}")
         for end in ("", "-wal"):
             if (part := Path(f"{path}{end}")).exists():

@@ -10,7 +10,7 @@ _TORCH_OPTIONS = "experimental_config"
 _LEVEL = "profiler_level"
 
 
-class Loan(msgspec.Struct, frozen=True):
+class ChangedKey(msgspec.Struct, frozen=True):
     """A key that is changed for one request, and is to get its value back."""
 
     key: str
@@ -89,7 +89,7 @@ class Form:
         activities = self.content.get("activities", ["CPU"])
         return activities in (0, 1) or "CPU" in str(activities).upper()
 
-    def ask(self, start: int | None, steps: int, level: int | None) -> list[Loan]:
+    def ask(self, start: int | None, steps: int, level: int | None) -> list[ChangedKey]:
         """None starts at once. The framework's own analysis would stop the job for seconds, so it is turned off."""
         own = self.content
         if self.is_torch:
@@ -107,7 +107,7 @@ class Form:
         if level is not None:
             is_numeric = not self.is_torch and (type(own[_LEVEL]) is int if _LEVEL in own else is_old)
             wanted[_LEVEL] = level if is_numeric else f"Level{level}"
-        loans = [Loan(key, ours, theirs) for key, ours in wanted.items() if (theirs := self._get(key)) != ours]
+        loans = [ChangedKey(key, ours, theirs) for key, ours in wanted.items() if (theirs := self._get(key)) != ours]
         for loan in loans:
             self._set(loan.key, loan.ours)
         return loans
@@ -119,7 +119,7 @@ class Form:
         elif self.start or "mstx" in self._table(_LEVEL):
             self.content["start_step"] = 0
 
-    def give_back(self, loans: list[Loan]) -> None:
+    def give_back(self, loans: list[ChangedKey]) -> None:
         """A value that someone has changed since is theirs."""
         for loan in loans:
             if self._get(loan.key) == loan.ours:

@@ -13,10 +13,10 @@ from statistics import median
 
 from ...stream.columns.rows import SECOND
 from ..discovery.names import named
-from ..live.series_registry import Writer
+from ..live.series_registry import JobProcess
 from ..system.safe_text import text_of
 from .config_dialects import Form
-from .observed_windows import Seen, Sight
+from .observed_windows import Seen, WindowSource
 from .request_file import Missing, RequestFile
 from .saved_state import OTHER, SPIKE, Memory, Request, Window
 from .settings import TriggerSettings
@@ -40,7 +40,7 @@ class Job:
         self,
         settings: TriggerSettings,
         memory: Memory,
-        sight: Sight,
+        sight: WindowSource,
         say: Callable[[int, str], None],
         save: Callable[[], None] = lambda: None,
     ) -> None:
@@ -79,7 +79,7 @@ class Job:
     @property
     def is_alive(self) -> bool:
         last = self.memory.last
-        return bool(last and last.pid and not self.memory.has_ended and Writer(last.pid, is_local=True).is_live())
+        return bool(last and last.pid and not self.memory.has_ended and JobProcess(last.pid, is_local=True).is_live())
 
     def aiming(self, now: float) -> Aiming:
         return Aiming(self.memory, self.settings, self.is_alive, now)
@@ -181,7 +181,7 @@ class Job:
             self._take_in(seen, form, now)
         if window := memory.open:
             parts = [seen for seen in own if window.stamps.get(_process(seen)) == seen.stamp]
-            is_dead = window.pid and not Writer(window.pid, is_local=True).is_live()
+            is_dead = window.pid and not JobProcess(window.pid, is_local=True).is_live()
             if is_dead or all(_is_over(seen, window) for seen in parts):
                 self._close(window, parts, form, now)
 
@@ -209,7 +209,7 @@ class Job:
             level=form.level,
             is_deep=bool(memory.last and form.level > memory.last.level),
             stamps={process: seen.stamp},
-            pid=pid if Writer.of(pid, folder).is_local else None,
+            pid=pid if JobProcess.of(pid, folder).is_local else None,
         )
         request = memory.request
         if request and opened_at > request.asked_at - CLOCKS_APART_SECONDS and start in (None, request.start):

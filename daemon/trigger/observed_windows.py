@@ -56,7 +56,7 @@ class Seen(NamedTuple):
         return time.time() - self.idle_seconds
 
 
-class Sight(Protocol):
+class WindowSource(Protocol):
     def captures(self, idle_at_most: float) -> Iterable[Seen]: ...
 
     def steps(self, run: str, count: int) -> list[Step]:
@@ -68,7 +68,7 @@ class Sight(Protocol):
         return 0
 
 
-class DaemonSight(Sight):
+class DaemonSight(WindowSource):
     """For the daemon's own loop."""
 
     def __init__(self, service: Service) -> None:
@@ -92,7 +92,7 @@ class DaemonSight(Sight):
             return max((each.time for series in own for each in series.monitor.spikes if not each.period), default=0)
 
 
-class ApiSight(Sight):
+class ApiSight(WindowSource):
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -110,7 +110,7 @@ class ApiSight(Sight):
         return msgspec.convert([{key: each[key] for key in ("step", "duration_ns")} for each in own], list[Step])
 
 
-class DiskSight(Sight):
+class DiskSight(WindowSource):
     def __init__(self, roots: list[Path]) -> None:
         self._roots = roots
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ..system.safe_text import describe
-from .config_dialects import Loan
+from .config_dialects import ChangedKey
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Memory(msgspec.Struct, kw_only=True):
     search_from: float | None = None  # when a job whose step is unknown may have begun
     round_began: float = 0  # of the guesses at such a job
     request: Request | None = None
-    loans: list[Loan] = []
+    loans: list[ChangedKey] = []
     misses: int = 0  # requests in a row that gave no window
     open: Window | None = None
     last: Window | None = None

@@ -9,7 +9,7 @@ from ...stream.columns.table import ALWAYS
 from ...stream.store.store import Store
 from ..trace.events import Ends, Events, Process
 from ..trace.layers import LAYERS, PIDS_PER_LAYER, Layers
-from ..trace.parts import Part, within
+from ..trace.parts import TimeRange, within
 
 DETAILS = {"all": ("host", "device"), "device": ("device",), "collectives": ()}
 
@@ -66,7 +66,7 @@ class MergedTrace:
         self._events, self._base_ns = _Events(file, base_ns, vendor=False), base_ns or 0
         self._devices = max(1, most_devices)
 
-    def add(self, layers: Layers, part: Part, shown: Collection[str], line: Line, place: Place) -> Iterator[None]:
+    def add(self, layers: Layers, part: TimeRange, shown: Collection[str], line: Line, place: Place) -> Iterator[None]:
         events, devices = self._events, sorted(part.devices)
         events.base_ns, events.line, events.chosen = self._base_ns - line.offset, line, part.host
 

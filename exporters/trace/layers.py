@@ -11,7 +11,7 @@ from .device_layers import DeviceLayers, Hosts
 from .events import Events, Process
 from .host_layers import cann_layer, cpu_layer, framework_layer
 from .memory_layer import memory_layer
-from .parts import Part
+from .parts import TimeRange
 from .scopes import MAX_DEPTH, Scopes
 
 LAYERS = "MindSpore", "CPU OP", "CANN", "Scope Layer", "Ascend Hardware", "HCCL", "Overlap Analysis", "Memory"
@@ -57,7 +57,7 @@ class Layers:
         """In order, with the times that they have in the trace."""
         return map(self._devices[device].shifted, self._store.devices[device].collectives.in_order())
 
-    def write(self, file: IO[bytes], part: Part) -> Iterator[None]:
+    def write(self, file: IO[bytes], part: TimeRange) -> Iterator[None]:
         options, first = self._options, self._first
         base = first // DAY_NS * DAY_NS if first < NEVER else None
         events = Events(file, base, options.trace_format == "vendor", options.indent, part.host)
@@ -69,7 +69,7 @@ class Layers:
         events.close()
         yield
 
-    def draw(self, make: MakeProcess, part: Part, shown: Collection[str] = SIDES) -> Iterator[None]:
+    def draw(self, make: MakeProcess, part: TimeRange, shown: Collection[str] = SIDES) -> Iterator[None]:
         """Writes to processes of the caller's making, so that one file can take many captures."""
         store, level = self._store, self._options.level
 

@@ -11,7 +11,7 @@ from ...stream.steps.builder import STEP
 from ..writing.output import Output
 
 
-class Part(NamedTuple):
+class TimeRange(NamedTuple):
     """The device runs behind the host, so each has its own edges."""
 
     host: Spans
@@ -55,7 +55,7 @@ class Stretches:
             counts += _counts(table, self._devices[device])
         return counts.take(self.chosen)
 
-    def part(self, first: int, stop: int) -> Part:
+    def part(self, first: int, stop: int) -> TimeRange:
         """Of `chosen[first:stop]`."""
         chosen = self.chosen[first:stop]
         breaks = [0, *(np.flatnonzero(np.diff(chosen) > 1) + 1).tolist(), len(chosen)] if len(chosen) else []
@@ -63,7 +63,7 @@ class Stretches:
         def spans(edges: Array) -> Spans:
             return [(int(edges[chosen[a]]), int(edges[chosen[b - 1] + 1])) for a, b in pairwise(breaks)]
 
-        return Part(spans(self._host), {device: spans(edges) for device, edges in self._devices.items()})
+        return TimeRange(spans(self._host), {device: spans(edges) for device, edges in self._devices.items()})
 
 
 def _edges(starts: Array, ends: Array, is_all: bool) -> Array:

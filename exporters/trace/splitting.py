@@ -6,7 +6,7 @@ import numpy as np
 
 from ..writing.output import Output
 from .layers import Layers
-from .parts import Part, Stretches
+from .parts import Stretches, TimeRange
 
 LEAST_EVENT_BYTES, LEAST_TASK_BYTES = 75, 170
 FILL = 0.9  # of the limit, since steps differ in size
@@ -34,7 +34,9 @@ def write_trace(output: Output) -> Iterator[None]:
         first, number = (stop, number + 1) if size else (first, number)
 
 
-def _write(output: Output, layers: Layers, number: int, part: Part, limit: int | None) -> Generator[None, None, int]:
+def _write(
+    output: Output, layers: Layers, number: int, part: TimeRange, limit: int | None
+) -> Generator[None, None, int]:
     """The file's size before any zipping, or 0 if it was given up as too large."""
     with output.open("trace_view.json" if number == 1 else f"trace_view_{number}.json") as file:
         for _ in layers.write(file, part):

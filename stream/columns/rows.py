@@ -35,6 +35,15 @@ class OpKind(IntEnum):
     GC = 9
 
 
+class Blindness(IntEnum):
+    """Why a device's work in some span of time is unknown."""
+
+    NOT_EXPORTED = 0
+    BAD_TIME = 1
+    LOST_RECORDS = 2
+    NEVER_ENDED = 3
+
+
 class TaskFlag:
     KERNEL = 1  # a row of kernel_details.csv
     COMPUTE = 2
@@ -53,6 +62,7 @@ OP = columns(i8="start end flow number", u4="thread forward_thread name detail",
 SPAN = columns(i8="start end", u4="thread name detail")
 HANDOFF = columns(i8="start end flow", u4="thread")
 MARK = columns(i8="start end number index ops work_ops data_wait damaged")
+BLIND_SPOT = columns(i8="start end", u1="cause")
 
 # `call` is the start of the launch call; `launch` is a moment inside it, and NO_TIME without a host record.
 _LAUNCHED = {"i8": "start end launch call", "u2": "flags"}

@@ -10,7 +10,7 @@ MEMORY_BYTES = 4 << 20
 Ticket: TypeAlias = memoryview | range  # the bytes, or their place in the file. Either can be sliced.
 
 
-class Locker:
+class ByteQueue:
     """Holds bytes that are taken out once. Most are soon, so only a backlog goes to the spool."""
 
     def __init__(self, spool: Spool) -> None:

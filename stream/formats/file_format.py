@@ -14,7 +14,7 @@ from .msprof.reader import ProfReader
 from .staging import Staging
 
 
-class Part(Flag):
+class Content(Flag):
     """Each part of a capture is taken from the richest form that has it, and from no other."""
 
     NONE = 0
@@ -30,8 +30,8 @@ class Part(Flag):
     DATASET = auto()  # the dataset pipeline's queues
 
 
-TIMELINE = Part.HOST | Part.DEVICE | Part.ITERATIONS
-MEMORY = Part.OP_MEMORY | Part.MEMORY_RECORDS | Part.MODULE_MEMORY
+TIMELINE = Content.HOST | Content.DEVICE | Content.ITERATIONS
+MEMORY = Content.OP_MEMORY | Content.MEMORY_RECORDS | Content.MODULE_MEMORY
 
 
 def device_in(path: str) -> int | None:
@@ -44,7 +44,7 @@ class Target(NamedTuple):
     store: Store
     staging: Staging
     format: str
-    parts: Part  # those that it is to give
+    parts: Content  # those that it is to give
     prof: ProfReader | None
 
     def report(self, file: str, offset: int, cause: str, damage: Damage = Damage.BAD_TEXT, count: int = 1) -> None:
@@ -101,13 +101,13 @@ ReadFiles: TypeAlias = Callable[[Target, list[File]], Iterator[None]]
 ReadDatabase: TypeAlias = Callable[[Target, Database], Iterator[None]]
 
 
-class Form(NamedTuple):
+class FileFormat(NamedTuple):
     """One of `read`, `query` and `reader` is set."""
 
     name: str  # the `format` in metrics and manifests
     files: str  # a pattern for whole file names, in any case, less `.gz`. A group `rank` tells whose a file is
     example: str  # for the message that says what was looked for
-    gives: Part = Part.NONE
+    gives: Content = Content.NONE
     read: ReadFiles | None = None
     query: ReadDatabase | None = None
     reader: type[Reader] | None = None

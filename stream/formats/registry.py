@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from . import exports, legacy, memory
 from .common.unzip import is_zipped, plain_name
-from .file_format import Form, Part
+from .file_format import Content, FileFormat
 from .framework import reader as framework
 from .framework import record_shapes
 from .msprof import reader as msprof
 from .msprof import side_forms
 
-FORMS: tuple[Form, ...] = (
-    *side_forms.FORMS,
+FILE_FORMATS: tuple[FileFormat, ...] = (
+    *side_forms.FILE_FORMATS,
     record_shapes.FORM,
     *memory.RAW_FORMS,
     *legacy.RAW_FORMS,
@@ -23,76 +23,83 @@ FORMS: tuple[Form, ...] = (
     *legacy.EXPORTED_FORMS,
 )
 
-_ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", f"(?:{form.files})") for form in FORMS), re.IGNORECASE)
+_ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", f"(?:{form.files})") for form in FILE_FORMATS), re.IGNORECASE)
 _STAMP = re.compile(r"_([0-9]{14,17})(?=\.)")
 _SLICE = re.compile(r"_slice_[0-9]+")
-_BY_FRAMEWORK = Part.HOST | Part.OP_MEMORY | Part.MEMORY_RECORDS
-_BY_CANN = Part.DEVICE | Part.KERNELS | Part.ITERATIONS | Part.MODULE_MEMORY | Part.SUMMARIES | Part.PREPARING
+_BY_FRAMEWORK = Content.HOST | Content.OP_MEMORY | Content.MEMORY_RECORDS
+_BY_CANN = (
+    Content.DEVICE
+    | Content.KERNELS
+    | Content.ITERATIONS
+    | Content.MODULE_MEMORY
+    | Content.SUMMARIES
+    | Content.PREPARING
+)
 
 
-def form_of(path: str, alone: bool = False) -> Form | None:
+def file_format_of(path: str, alone: bool = False) -> FileFormat | None:
     """With `alone`, the file is the whole capture, and so its name need not be a known one."""
     name = plain_name(path).rpartition("/")[2].lower()
-    by_suffix = (form for form in FORMS if alone and form.suffix and name.endswith(form.suffix))
+    by_suffix = (form for form in FILE_FORMATS if alone and form.suffix and name.endswith(form.suffix))
     form = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
     return None if form and form.query and is_zipped(path) else form
 
 
 @lru_cache(1024)
-def _named(name: str) -> Form:
-    return next(form for form in FORMS if form.match(name))
+def _named(name: str) -> FileFormat:
+    return next(form for form in FILE_FORMATS if form.match(name))
 
 
 def rank_of(path: str) -> int | None:
     """The rank in the name of any input, which tells the ranks of a shared folder apart."""
     if file := framework.FILE.fullmatch(path):
         return framework.rank_in(file)
-    match = (form := form_of(path)) and form.match(path)
+    match = (form := file_format_of(path)) and form.match(path)
     rank = match and next(
         (text for group, text in match.groupdict().items() if group.startswith("rank") and text), None
     )
     return int(rank) if rank else None
 
 
-class Holdings:
+class InputFiles:
     """The names of a capture's files. A long capture gains thousands, so adding one does not look at the others."""
 
-    def __init__(self, alone: bool, raw: Part = Part.NONE) -> None:
+    def __init__(self, alone: bool, raw: Content = Content.NONE) -> None:
         self._alone, self._raw = alone, raw
-        self._names: dict[Form, dict[str, None]] = {}
+        self._names: dict[FileFormat, dict[str, None]] = {}
         self._streams: set[str] = set()  # the kinds of live file
 
-    def add(self, name: str) -> Form | None:
+    def add(self, name: str) -> FileFormat | None:
         if file := framework.FILE.fullmatch(name):
             self._streams.update(kind for kind in ("op_range", "info") if file[kind])
             self._streams.update(["cpu_ops"] if file["cpu_ops"] and "/" in name else [])
         elif file := msprof.FILE.fullmatch(name):
             self._streams.update(("cann", file["log"] or ""))
-        if form := form_of(name, self._alone):
+        if form := file_format_of(name, self._alone):
             self._names.setdefault(form, {})[name] = None
         return form
 
     @property
-    def raw(self) -> Part:
+    def raw(self) -> Content:
         """The parts that no export can add to."""
         streams = self._streams
         # On a CPU target MindSpore writes no profiler_info, and its trace is made from the cpu_* files alone.
         if "cpu_ops" in streams and not streams & {"cann", "info"}:
-            return ~Part.NONE
-        parts = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Part.NONE)
+            return ~Content.NONE
+        parts = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Content.NONE)
         return parts | _BY_CANN if streams & {"stars_soc", "hwts"} else parts
 
-    def choose(self, gave: dict[Form, Part]) -> dict[Form, Part]:
+    def choose(self, gave: dict[FileFormat, Content]) -> dict[FileFormat, Content]:
         """The forms to read, and for what. `gave` is what those that have been read to their end really had."""
         chosen, taken = {}, self.raw
-        for form in filter(self._names.__contains__, FORMS):
+        for form in filter(self._names.__contains__, FILE_FORMATS):
             parts = form.gives if form.is_raw else form.gives & ~taken
             if parts or form.is_raw:
                 chosen[form] = parts
                 taken |= gave.get(form, parts)
         return chosen
 
-    def names(self, form: Form) -> tuple[str, ...]:
+    def names(self, form: FileFormat) -> tuple[str, ...]:
         return _latest(list(self._names[form]))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..columns.rows import MILLISECOND, NEVER, NO_TIME, Array, columns, convert, leading
+from ..columns.rows import MILLISECOND, NEVER, NO_TIME, Array, Blindness, columns, convert, leading
 from ..columns.table import BLOCK_ROWS, Table
 from ..results import PHASES, Finished, Step
 from ..store.clock import Clock
@@ -29,6 +29,12 @@ UNLINKED = "the host's launch records are missing, so waits for peers cannot be 
 NOT_RECORDED = "the device was not being profiled during this step"
 DAMAGED = "some of this step's op_range records are damaged"
 DAMAGED_EXPORT = "the file has damaged rows, which may have been this step's"
+BLINDNESS = {
+    Blindness.NOT_EXPORTED: "the export leaves out the device's work in this step",
+    Blindness.BAD_TIME: "a record of this step has an impossible time",
+    Blindness.LOST_RECORDS: "the device's log lacks records in this step",
+    Blindness.NEVER_ENDED: "a task began and has no end record",
+}
 
 # What the final files need of a step. `start` and `end` are on the host's clock; device time + `offset` is too.
 # A phase is -1 if it is unknown.
@@ -188,11 +194,21 @@ class Steps:
             step.cut_short |= killed and (totals["unfinished"] > 0 or place["mark_end"] > timeline.recorded_until)
             if not (totals["tasks"] or timeline.was_recording(place["mark_start"], place["mark_end"])):
                 step.complete, step.missing = False, NOT_RECORDED
+            elif cause := blindness(timeline, place["start"] - place["offset"], place["end"] - place["offset"]):
+                step.complete, step.missing, step.lost_tasks = False, cause, totals["lost"]
             elif add_phases(step, timeline, Phases(*found), totals):
                 step.clock_offset_ns = place["offset"]
                 step.preparing_ns = (
                     max(0, totals["first"] + place["offset"] - place["start"]) if totals["tasks"] else None
                 )
+
+
+def blindness(timeline: Timeline, start: int, end: int) -> str | None:
+    """Why the device's work is unknown in some part of this time, if it is."""
+    for spots in timeline.blind_spots.overlapping(start + 1, end - 1):
+        if len(spots):
+            return BLINDNESS[Blindness(int(spots["cause"][0]))]
+    return None
 
 
 def mark_if_cut(step: Step, end: int, store: Store) -> None:

@@ -7,7 +7,16 @@ from ..results import PHASES, Step, Tally
 from ..store.clock import EARLIEST_NS, Clock
 from ..store.store import Store, Timeline
 from ..waiting import SIBLING_SECONDS, Delayed
-from .builder import CUT_SHORT, MAX_LOST_SHARE, NO_CLOCK, NO_DEVICE, add_phases, hides_collectives, mark_if_cut
+from .builder import (
+    CUT_SHORT,
+    MAX_LOST_SHARE,
+    NO_CLOCK,
+    NO_DEVICE,
+    add_phases,
+    blindness,
+    hides_collectives,
+    mark_if_cut,
+)
 from .phases import Phases, phases
 
 
@@ -60,7 +69,9 @@ def device_span(store: Store, device: int, timeline: Timeline, calls: tuple[int,
     # What never ran lies beyond the span, and takes nothing from its phases.
     totals = {"lost": len(timeline.lost) - unfinished, "unfinished": 0, "work": timeline.kernels}
     totals |= {"kernels": timeline.kernels - int(found.unlaunched), "linked": timeline.linked_kernels}
-    if add_phases(step, timeline, found, totals):
+    if cause := blindness(timeline, low, high):
+        step.complete, step.missing, step.lost_tasks = False, cause, totals["lost"]
+    elif add_phases(step, timeline, found, totals):
         step.preparing_ns = 0
     if unfinished or timeline.recorded_until != NEVER:
         step.complete, step.missing, step.lost_tasks = False, step.missing or CUT_SHORT, len(timeline.lost)

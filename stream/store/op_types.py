@@ -1,7 +1,6 @@
 """Names cut down to their kind. Raw ones hold shapes, addresses, paths and counters."""
 
 import re
-from collections.abc import Collection
 from functools import lru_cache
 
 from ..columns.rows import OpKind, TaskFlag
@@ -16,9 +15,6 @@ _TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
 _BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])[0-9]+|(?<=-op)[0-9]+")
 _COLLECTIVE = re.compile(r"^(hcom_|Hcom|hccl_?)|(Mc2)?(Aicpu|Aiv)Kernel$|_$")
-_PIPELINE = re.compile(
-    r"(hcom_|Hcom|hccl_?|nccl)?(send|receive|recv|\w*SendRecv)(_|-op|$|AicpuKernel|AivKernel)", re.IGNORECASE
-)
 
 
 def name_hash(text: str) -> int:
@@ -47,14 +43,6 @@ def kernel_flags(name: str) -> int:
     if name.startswith("Lccl"):
         return 0
     return TaskFlag.KERNEL | (0 if name.endswith(("AicpuKernel", "AivKernel")) else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
-
-
-def is_pipeline(name: str, group: str, not_pipeline_groups: Collection[str]) -> bool:
-    """Whether a collective counts as bubble. An export may give only the last three digits of its group's id."""
-    if not _PIPELINE.match(name.rpartition("/")[2]):
-        return False
-    excluded = {*not_pipeline_groups, *(str(name_hash(each)) for each in not_pipeline_groups if not each.isdecimal())}
-    return not (group in excluded or (len(group) == 3 and any(each.endswith(group) for each in excluded)))
 
 
 @lru_cache(4096)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..columns.rows import (
+    BLIND_SPOT,
     COLLECTIVE,
     HANDOFF,
     MARK,
@@ -17,6 +18,7 @@ from ..columns.rows import (
     TASK,
     TRANSFER,
     Array,
+    Blindness,
     OpKind,
     TaskFlag,
     convert,
@@ -26,6 +28,7 @@ from ..columns.rows import (
 from ..columns.scratch import Spool
 from ..columns.strings import Strings
 from ..columns.table import Spans, Table
+from .classifier import Classifier
 from .clock import Clock
 from .core_counters import Counters
 from .memory_tables import Memory
@@ -39,6 +42,7 @@ class Timeline:
         self.tasks = Table(spool, TASK, "launch")
         self.collectives = Table(spool, COLLECTIVE, "launch")
         self.lost = Table(spool, TASK, "launch")  # launched, but never seen on the device
+        self.blind_spots = Table(spool, BLIND_SPOT)  # steps that touch one have no phases
         self.transfers = Table(spool, TRANSFER)
         self.counters = Counters(spool)
         self.dated = True  # false: its times do not count from the Unix epoch
@@ -74,6 +78,10 @@ class Timeline:
         self._widen(collectives)
         self.pipeline_groups.update(collectives["group"][flagged(collectives, TaskFlag.BUBBLE)].tolist())
 
+    def add_blind_spot(self, start: int, end: int, cause: Blindness) -> None:
+        """Records that what the device did from `start` to `end` cannot be known."""
+        self.blind_spots.append(np.array([(start, end, cause)], BLIND_SPOT))
+
     def _widen(self, rows: Array) -> None:
         self.bounds = int(rows["start"].min(initial=self.bounds[0])), int(rows["end"].max(initial=self.bounds[1]))
 
@@ -92,8 +100,8 @@ class Dialect:
 
 
 class Store:
-    def __init__(self, spool: Spool, not_pipeline_groups: tuple[str, ...] = ()) -> None:
-        self.spool, self.not_pipeline_groups = spool, not_pipeline_groups
+    def __init__(self, spool: Spool, classifier: Classifier | None = None) -> None:
+        self.spool, self.classifier = spool, classifier or Classifier()
         self.strings = Strings(spool)
         self.problems = Problems()
         self.records: Counter[str] = Counter()  # by format

@@ -28,7 +28,7 @@ from stepwatch.daemon.history.partitions import DAY_NS, Partition
 from stepwatch.daemon.history.recorder import Recorder
 from stepwatch.daemon.history.schema import of_records
 from stepwatch.daemon.history.settings import HistorySettings
-from stepwatch.daemon.live.series_registry import Registry, Writer
+from stepwatch.daemon.live.series_registry import JobProcess, Registry
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.exporters.series.labels import Labels
 from stepwatch.exporters.series.series import Arrival
@@ -104,7 +104,7 @@ def kernels_and_saving(root):
         print(f"{count:,} kernels of {size / count:.0f} bytes: {rates}")
     with closing(StateFile(root)) as state:
         registry, costs = Registry(config, state), []
-        all_series = [registry.claim(Labels("run", "node", str(n)), Writer(n, False)) for n in range(16)]
+        all_series = [registry.claim(Labels("run", "node", str(n)), JobProcess(n, False)) for n in range(16)]
         for each in finished * 2:
             for series in all_series:
                 series.count(each._replace(links=None), Arrival(time.time(), 0, False))

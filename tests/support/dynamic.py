@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from stepwatch.daemon.discovery.sources import Source
 from stepwatch.daemon.trigger.job import Job
-from stepwatch.daemon.trigger.observed_windows import Seen, Sight
+from stepwatch.daemon.trigger.observed_windows import Seen, WindowSource
 from stepwatch.daemon.trigger.saved_state import Memory
 from stepwatch.daemon.trigger.schedule import tend
 from stepwatch.daemon.trigger.settings import TriggerSettings
@@ -32,7 +32,7 @@ def read_form(folder):
     return json.loads((folder / "profiler_config.json").read_text())
 
 
-class ModelJob(Sight):
+class ModelJob(WindowSource):
     """It begins a window only on reaching the very step, as MindSpore's callback and torch_npu do."""
 
     def __init__(self, folder, form, pace, step=0, pid=NO_PID):

@@ -18,7 +18,7 @@ from stepwatch.daemon.config import Config
 from stepwatch.stream.engine import is_stream
 from stepwatch.stream.formats.framework import reader as framework
 from stepwatch.stream.formats.msprof import reader as msprof
-from stepwatch.stream.formats.registry import form_of
+from stepwatch.stream.formats.registry import file_format_of
 from stepwatch.stream.simulator import LAYOUTS, Job
 from support import legacy, memory
 from support.engine import files_of, final_files, one_pass, simulated
@@ -87,7 +87,7 @@ _MSPROF_TABLES = {
 
 def formats_of(name):
     """Of the parsers that read this file."""
-    found = {form.name} if (form := form_of(name)) else set()
+    found = {form.name} if (form := file_format_of(name)) else set()
     if file := framework.FILE.fullmatch(name):
         found.add(next((format for format in framework.FORMATS if file[format]), "control"))
     elif file := msprof.FILE.fullmatch(name):
@@ -152,7 +152,7 @@ def _simulated_seeds():
     exports |= {"trace_view.json": json.dumps(trace_events(3)).encode(), "op_summary_1.csv": KERNELS.encode()}
     exports |= {"msprof_1.json": exports["trace_view.json"], "msprof_1.db": small_database()}
     exports |= {name: text.encode() for name, text in _MSPROF_TABLES.items()}
-    yield from (_export_seed(name, data) for name, data in exports.items() if form_of(name))
+    yield from (_export_seed(name, data) for name, data in exports.items() if file_format_of(name))
 
 
 def small_database():
@@ -172,7 +172,7 @@ def small_database():
 
 def _export_seed(name, data):
     """Alone, so that no richer form is read in its place."""
-    companion = {} if form_of(name).makes_capture else {"kernel_details.csv": KERNELS.encode()}
+    companion = {} if file_format_of(name).makes_capture else {"kernel_details.csv": KERNELS.encode()}
     return {f"ASCEND_PROFILER_OUTPUT/{name}": data for name, data in (companion | {name: data}).items()}
 
 
@@ -180,11 +180,11 @@ def _real_seeds(root):
     for source in find_captures(root):
         paths = () if source.file else sorted(path for path in source.folder.rglob("*") if path.is_file())
         named = {str(path.relative_to(source.folder)): path for path in paths}
-        raw = (name for name in named if is_stream(name) or ((form := form_of(name)) and _is_raw_or_old(form)))
+        raw = (name for name in named if is_stream(name) or ((form := file_format_of(name)) and _is_raw_or_old(form)))
         yield {name: _shortened(name, named[name].read_bytes()) for name in raw if not name.endswith(".done")}
     for path in sorted(root.rglob("*.*")):
         name = "trace_view.json" if "kineto" in path.parent.name and ".json" in path.name else path.name
-        if (form := form_of(name := name.removesuffix(".gz"))) and not _is_raw_or_old(form):
+        if (form := file_format_of(name := name.removesuffix(".gz"))) and not _is_raw_or_old(form):
             data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             yield _export_seed(name, _shortened(name, data))
 

@@ -15,11 +15,12 @@ from ....exporters.merged.summary import RankSummary, slow_ranks
 from ....exporters.merged.table import CollectivesTable
 from ....exporters.merged.trace import DETAILS, MergedTrace, Place
 from ....exporters.trace.layers import DAY_NS
-from ....exporters.trace.parts import Part, Stretches
+from ....exporters.trace.parts import Stretches, TimeRange
 from ....stream.columns.rows import MILLISECOND
 from ....stream.formats.common.unzip import is_zipped
 from ...config import Config
 from ...discovery.sources import Source
+from ...errors import CaptureError
 from ...reading.finalize import GZIP_LEVEL, ROOM_SECONDS
 from ...reading.output_options import options_of
 from ...system.cores import spare_cores
@@ -153,12 +154,12 @@ class _Merge:
                     try:
                         _, output, layers = reading.enter_context(opened(source, self._config, options))
                         if tuple(sorted(output.store.devices)) != each.survey.devices:
-                            raise OSError(0, "it changed while it was being merged")
+                            raise CaptureError("it changed while it was being merged")
                     except OSError as error:
                         self._fail(f"{source.folder}: {describe(error)}")
                         continue
                     if each.span and not each.steps:
-                        part = Part([each.span], {device: [each.span] for device in each.survey.devices})
+                        part = TimeRange([each.span], {device: [each.span] for device in each.survey.devices})
                     else:
                         stretches = Stretches(output)
                         part = stretches.part(0, len(stretches.chosen))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...columns.rows import Array
-from ...columns.scratch import Locker, Spool, Ticket
+from ...columns.scratch import ByteQueue, Spool, Ticket
 from ...store.problems import Damage, Problems
 from ...waiting import DUE_SECONDS, SIBLING_SECONDS, Delayed
 
@@ -36,7 +36,7 @@ class Inbox:
         self.taken = 0
         self.came_late = False  # bytes arrived for a slice that had been given up
         self._sliced = sliced
-        self._locker = Locker(spool)
+        self._locker = ByteQueue(spool)
         self._slices: dict[int, _Slice] = {}
         self._current = 0
         self._after_gap = False

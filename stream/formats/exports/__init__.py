@@ -1,31 +1,31 @@
 """What the vendors' analysers export, richest first."""
 
-from ..file_format import MEMORY, TIMELINE, Form, Part
+from ..file_format import MEMORY, TIMELINE, Content, FileFormat
 from .database import read_database
 from .iteration_table import read_iterations
 from .kernel_table import read_kernels, read_preparing
 from .summaries import read_summaries
 from .timeline import TimelineReader
 
-_ON_DEVICE = Part.DEVICE | Part.KERNELS | Part.ITERATIONS
+_ON_DEVICE = Content.DEVICE | Content.KERNELS | Content.ITERATIONS
 _SUFFIX = r"(?:_slice)?(?:_[0-9]+)*(?:_slice(?:_[0-9]+)+)?"  # the device, model and iteration; the slice; the time
 _RANK = r"(?:_(?P<rank>[0-9]{1,9}))?"
 _TABLES = "api_statistic|operator_details|l2_cache|data_preprocess|nic|roce|pcie|hccs"
 _SUMMARIES = rf"communication(?:_matrix)?\.json|(?:{_TABLES})\.csv"
 
 FRAMEWORK_FORMS = (
-    Form("summaries", _SUMMARIES, "communication.json", Part.SUMMARIES, read_summaries),
-    Form("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Part.PREPARING, read_preparing),
-    Form(
+    FileFormat("summaries", _SUMMARIES, "communication.json", Content.SUMMARIES, read_summaries),
+    FileFormat("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Content.PREPARING, read_preparing),
+    FileFormat(
         "profiler_db",
         rf"ascend_(?:pytorch|mindspore)_profiler{_RANK}\.db",
         "ascend_pytorch_profiler.db",
-        TIMELINE | Part.KERNELS | MEMORY,
+        TIMELINE | Content.KERNELS | MEMORY,
         query=read_database,
         makes_capture=True,
         suffix=".db",
     ),
-    Form(
+    FileFormat(
         "trace_view",
         r"trace_view\.json",
         "trace_view.json",
@@ -36,23 +36,23 @@ FRAMEWORK_FORMS = (
     ),
 )
 MSPROF_FORMS = (
-    Form(
+    FileFormat(
         "msprof_db",
         rf"msprof{_SUFFIX}\.db",
         "msprof_*.db",
-        Part.DEVICE | Part.KERNELS | MEMORY,
+        Content.DEVICE | Content.KERNELS | MEMORY,
         query=read_database,
         makes_capture=True,
     ),
-    Form(
+    FileFormat(
         "msprof_json",
         rf"msprof{_SUFFIX}\.json",
         "msprof_*.json",
-        Part.DEVICE | Part.ITERATIONS,
+        Content.DEVICE | Content.ITERATIONS,
         reader=TimelineReader,
         makes_capture=True,
     ),
-    Form(
+    FileFormat(
         "kernel_details",
         r"kernel_details\.csv",
         "kernel_details.csv",
@@ -61,6 +61,8 @@ MSPROF_FORMS = (
         makes_capture=True,
         suffix=".csv",
     ),
-    Form("op_summary", rf"op_summary{_SUFFIX}\.csv", "op_summary_*.csv", _ON_DEVICE, read_kernels, makes_capture=True),
-    Form("step_trace", rf"step_trace{_SUFFIX}\.csv", "step_trace_*.csv", Part.ITERATIONS, read_iterations),
+    FileFormat(
+        "op_summary", rf"op_summary{_SUFFIX}\.csv", "op_summary_*.csv", _ON_DEVICE, read_kernels, makes_capture=True
+    ),
+    FileFormat("step_trace", rf"step_trace{_SUFFIX}\.csv", "step_trace_*.csv", Content.ITERATIONS, read_iterations),
 )

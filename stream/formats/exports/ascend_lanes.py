@@ -11,7 +11,7 @@ from ...columns.external_sort import Sorter
 from ...columns.joins import map_distinct
 from ...columns.rows import MARK, Array, convert
 from ...columns.table import Table
-from ..file_format import Part, device_in
+from ..file_format import Content, device_in
 from ..staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .events import LAUNCH_ARROWS, Lane, Sort, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
@@ -44,8 +44,8 @@ class AscendLanes:
     def handler(self, lane: Lane) -> Handler | None:
         process = self._lanes.process(lane)
         if lane.cat == "Iteration Time":
-            return partial(self._iteration, lane) if self._lanes.gives(Part.ITERATIONS) else None
-        if not self._lanes.gives(Part.DEVICE):
+            return partial(self._iteration, lane) if self._lanes.gives(Content.ITERATIONS) else None
+        if not self._lanes.gives(Content.DEVICE):
             return None
         if lane.sort in (Sort.ARROW_START, Sort.ARROW_END):
             return partial(self._arrow, lane) if lane.cat == self._arrows else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...store.problems import Damage
 from ..common.sql import Tables
-from ..file_format import Database, Part, Target
+from ..file_format import Content, Database, Target
 from ..memory.database import read_database as read_memory
 from .device_tables import read_device
 from .framework_tables import read_framework
@@ -16,9 +16,9 @@ def read_database(target: Target, database: Database) -> Iterator[None]:
         found = ", ".join(sorted(tables.names)[:10]) or "none"
         target.report(database.name, 0, f"it has no STRING_IDS table; its tables are: {found}", Damage.UNKNOWN_LAYOUT)
         return
-    if Part.HOST in target.parts:
+    if Content.HOST in target.parts:
         yield from read_framework(target, tables)
-    if Part.DEVICE in target.parts:
+    if Content.DEVICE in target.parts:
         yield from read_device(target, tables)
     yield from read_memory(target, tables)
     ranks = [rank for rows in tables.integers("RANK_DEVICE_MAP", rank="rankId") for rank in rows["rank"].tolist()]

@@ -5,7 +5,7 @@ from functools import partial
 
 from ...columns.external_sort import Sorter
 from ...columns.rows import OP, SPAN, Array, OpKind
-from ..file_format import Part
+from ..file_format import Content
 from ..staging import ARROW
 from .events import HANDOFF_ARROWS, Lane, Sort
 from .lanes import Handler, Lanes, on_thread
@@ -24,7 +24,7 @@ class HostLanes:
             self._staging.framework = "torch_npu" if is_npu else "pytorch"
 
     def handler(self, lane: Lane) -> Handler | None:
-        if not self._lanes.gives(Part.HOST):
+        if not self._lanes.gives(Content.HOST):
             return None
         process, staging = self._lanes.process(lane), self._staging
         if lane.cat == HANDOFF_ARROWS:
@@ -47,7 +47,7 @@ class HostLanes:
             for rows in sorter.batches():
                 table.append(rows)
                 yield
-        self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Part.HOST)
+        self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Content.HOST)
 
     def _ranges(self, lane: Lane, sorter: Sorter, kind: OpKind | None, rows: Array) -> None:
         ops = on_thread(lane, rows, OP)

@@ -10,8 +10,7 @@ from ...columns.external_sort import Sorter
 from ...columns.joins import Keyed, innermost, map_distinct
 from ...columns.rows import SPAN, Array, TaskFlag, column_at, convert, pick
 from ...columns.table import Table
-from ...store.op_types import is_pipeline
-from ..file_format import Part
+from ..file_format import Content
 from ..staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .events import EVENT, Lane, Sort, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
@@ -63,7 +62,7 @@ class KinetoLanes:
         self._requests = Table(self._store.spool, SPAN)  # the `nccl:` ranges, which say what a kernel is for
 
     def handler(self, lane: Lane) -> Handler | None:
-        if not self._lanes.gives(Part.DEVICE):
+        if not self._lanes.gives(Content.DEVICE):
             return None
         if lane.sort == Sort.GPU_CALL:
             return partial(self._calls, lane)
@@ -123,7 +122,7 @@ class KinetoLanes:
             # NCCL runs an all-to-all as sends and receives too, so only the request shows a pipeline's transfer.
             kind = (asked if own in (None, "SendRecv") else own) or own or "other"
             group = str(fields.get("nccl_group") or "")
-            is_bubble = kind != "SendRecv" and is_pipeline(kind, group, self._store.not_pipeline_groups)
+            is_bubble = kind != "SendRecv" and self._store.classifier.is_pipeline(kind, group)
             size = _ELEMENT_BYTES.get(str(fields.get("nccl_type")), 0)
             return strings.intern(kind), strings.intern(group), TaskFlag.BUBBLE * is_bubble, size
 

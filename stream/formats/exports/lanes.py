@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...columns.rows import UNSET, Array, convert
-from ..file_format import Part, Target
+from ..file_format import Content, Target
 from ..staging import StagedDevice
 from .events import Columns, Lane, Sort, number_in
 
@@ -33,7 +33,7 @@ class Lanes:
         self.is_dated = all(shift is not None for shift in shifts.values())
         self.has_gpu = any(lane.sort in (Sort.GPU_TASK, Sort.GPU_CALL) for lane in self.all)
 
-    def gives(self, part: Part) -> bool:
+    def gives(self, part: Content) -> bool:
         return part in self.target.parts
 
     def process(self, lane: Lane) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from ...columns.joins import map_distinct
 from ...columns.rows import Array, OpKind, TaskFlag
 from ...columns.strings import Strings
-from ...store.op_types import is_pipeline, kernel_flags, name_hash, range_meaning
+from ...store.op_types import kernel_flags, name_hash, range_meaning
 from ...store.store import Store
 from ..msprof.vocabulary import AI_CORE_WORK, HCCL_DATA_TYPES, HCCL_ELEMENT_BYTES
 
@@ -61,7 +61,7 @@ def classify_collectives(rows: Array, store: Store) -> None:
     def classify(name: int, group: int) -> tuple[int, int]:
         named = _COLLECTIVE.fullmatch(strings[name]) or _GRAPH_COLLECTIVE.fullmatch(strings[name][-1000:])
         kind = named[1] if named else ""
-        return strings.intern(kind), TaskFlag.BUBBLE * is_pipeline(kind, strings[group], store.not_pipeline_groups)
+        return strings.intern(kind), TaskFlag.BUBBLE * store.classifier.is_pipeline(kind, strings[group])
 
     rows["op_type"], rows["flags"] = map_distinct(classify, np.uint32, rows["name"], rows["group"]).reshape(-1, 2).T
 

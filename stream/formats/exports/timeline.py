@@ -14,7 +14,7 @@ from ...columns.table import Table
 from ...store.clock import EARLIEST_NS
 from ...store.problems import Damage, TooLarge
 from ...store.store import Store
-from ..file_format import Part, Reader, Spread, Target
+from ..file_format import Content, Reader, Spread, Target
 from . import dating
 from .ascend_lanes import AscendLanes
 from .chrome import EventSplitter, whole_events
@@ -167,9 +167,9 @@ class TimelineReader(Reader):
         base = _BASE.search(events.around)
         shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
         shift = shift or dating.shift(target, name, file.first)
-        if file.count and (file.is_refused or not events.is_closed) and Part.DEVICE in target.parts:
+        if file.count and (file.is_refused or not events.is_closed) and Content.DEVICE in target.parts:
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
         staging.is_damaged |= bool(
-            file.count and (file.timeless or events.problems) and target.parts & ~Part.ITERATIONS
+            file.count and (file.timeless or events.problems) and target.parts & ~Content.ITERATIONS
         )
         return shift

@@ -10,7 +10,7 @@ from ...columns.rows import SPAN
 from ...columns.table import BLOCK_ROWS, Table
 from ...store.problems import Damage
 from ..common.tlv import HEADER, MAX_RECORD_BYTES
-from ..file_format import File, Form, Target
+from ..file_format import File, FileFormat, Target
 
 RECORD_SHAPES = "record_shapes"  # in `store.extras`: a table whose `name` and `detail` are texts
 _NAME, _SHAPES = 0, 1
@@ -50,4 +50,6 @@ def read_record_shapes(target: Target, files: list[File]) -> Iterator[None]:
     target.add_records(len(table))
 
 
-FORM = Form(RECORD_SHAPES, r"mindspore\.record_shapes", "mindspore.record_shapes", read=read_record_shapes, is_raw=True)
+FORM = FileFormat(
+    RECORD_SHAPES, r"mindspore\.record_shapes", "mindspore.record_shapes", read=read_record_shapes, is_raw=True
+)

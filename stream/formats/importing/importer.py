@@ -9,9 +9,9 @@ from typing import IO, NamedTuple
 from ...store.problems import Damage, TooLarge
 from ...store.store import Store
 from ..common.unzip import PIECE_BYTES, Unzipper, is_zipped
-from ..file_format import TIMELINE, Database, File, Form, Part, ReadDatabase, Reader, Spread, Target
+from ..file_format import TIMELINE, Content, Database, File, FileFormat, ReadDatabase, Reader, Spread, Target
 from ..msprof.reader import ProfReader
-from ..registry import Holdings
+from ..registry import InputFiles
 from ..staging import MAX_AT_ONE_TIME, Staging
 
 
@@ -28,16 +28,16 @@ class Access(NamedTuple):
 class Imports:
     def __init__(self, store: Store, access: Access | None) -> None:
         self.staging = Staging(store.spool)
-        self.chosen: dict[Form, Part] = {}
+        self.chosen: dict[FileFormat, Content] = {}
         self._store, self._access = store, access
-        self._holdings = Holdings(bool(access and access.alone))
+        self._holdings = InputFiles(bool(access and access.alone))
         self._raw_names: set[str] = set()
-        self._form_of: dict[str, Form] = {}  # of the chosen exports
-        self._readers: dict[Form, Reader] = {}
+        self._form_of: dict[str, FileFormat] = {}  # of the chosen exports
+        self._readers: dict[FileFormat, Reader] = {}
         self._unzippers: dict[str, Unzipper] = {}
         self._begun: set[str] = set()
         self._opened = ""  # the file that is being read whole
-        self._gave: dict[Form, Part] = {}
+        self._gave: dict[FileFormat, Content] = {}
 
     @property
     def holds_steps(self) -> bool:
@@ -106,15 +106,15 @@ class Imports:
             cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time, and the others were left out"
             self._store.problems.report(name, 0, form.name, Damage.TOO_LARGE, cause, dropped)
 
-    def _unless_cut(self, form: Form, parts: Part) -> Part:
+    def _unless_cut(self, form: FileFormat, parts: Content) -> Content:
         """A timeline that was cut short leaves its tasks to a poorer form, if there is one."""
         if not form.reader or all(map(self._reader(form).is_whole, self._holdings.names(form))):
             return parts
-        others = self._holdings.choose(self._gave | {form: parts & ~Part.DEVICE})
-        is_replaced = any(Part.DEVICE in given for other, given in others.items() if other != form)
-        return parts & ~Part.DEVICE if is_replaced else parts
+        others = self._holdings.choose(self._gave | {form: parts & ~Content.DEVICE})
+        is_replaced = any(Content.DEVICE in given for other, given in others.items() if other != form)
+        return parts & ~Content.DEVICE if is_replaced else parts
 
-    def _read(self, form: Form, names: tuple[str, ...], target: Target) -> Iterator[None]:
+    def _read(self, form: FileFormat, names: tuple[str, ...], target: Target) -> Iterator[None]:
         if form.reader:
             for name in filter(self._unzippers.__contains__, names):
                 self._unzippers[name].finish()
@@ -162,27 +162,29 @@ class Imports:
         copy.seek(0)
         return copy
 
-    def _found(self, target: Target) -> Part:
-        devices, found = self.staging.devices.values(), ~(TIMELINE | Part.KERNELS)
+    def _found(self, target: Target) -> Content:
+        devices, found = self.staging.devices.values(), ~(TIMELINE | Content.KERNELS)
         staging = self.staging
         # A framework's trace has all of msprof's, so if that has no iterations there are none.
         had_all = (
-            target.format == "trace_view" and Part.DEVICE in target.parts and any(len(each.tasks) for each in devices)
+            target.format == "trace_view"
+            and Content.DEVICE in target.parts
+            and any(len(each.tasks) for each in devices)
         )
         has_steps = len(self._store.marks) or staging.has_marks or len(staging.spare_marks) or had_all
         for part, is_there in (
-            (Part.HOST, len(self.staging.ops)),
-            (Part.DEVICE, any(len(device.tasks) for device in devices)),
-            (Part.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
-            (Part.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
+            (Content.HOST, len(self.staging.ops)),
+            (Content.DEVICE, any(len(device.tasks) for device in devices)),
+            (Content.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
+            (Content.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
         ):
-            found |= part if is_there else Part.NONE
+            found |= part if is_there else Content.NONE
         return found
 
-    def _target(self, form: Form, prof: ProfReader | None) -> Target:
+    def _target(self, form: FileFormat, prof: ProfReader | None) -> Target:
         return Target(self._store, self.staging, form.name, self.chosen[form], prof)
 
-    def _reader(self, form: Form) -> Reader:
+    def _reader(self, form: FileFormat) -> Reader:
         if form not in self._readers:
             assert form.reader
             self._readers[form] = form.reader(self._store)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..file_format import Form, Part
+from ..file_format import Content, FileFormat
 from . import (
     ai_cpu,
     analysed,
@@ -17,15 +17,15 @@ from . import (
     training_trace,
 )
 
-_TASKS = Part.DEVICE | Part.KERNELS
-_side = partial(Form, is_raw=True)
-_main = partial(Form, is_raw=True, makes_capture=True)
+_TASKS = Content.DEVICE | Content.KERNELS
+_side = partial(FileFormat, is_raw=True)
+_main = partial(FileFormat, is_raw=True, makes_capture=True)
 
-RAW_FORMS: tuple[Form, ...] = (
-    _main("gpu", gpu.FILES, "gpu_op_execute_timestamp_0.txt", _TASKS | Part.HOST, gpu.read_gpu),
-    _side("start_time", gpu_clock.FILES, "start_time_0.txt", Part.NONE, gpu_clock.read_gpu_clock),
-    _main("step_ops", step_ops.FILES, "step_trace_profiling_0.txt", Part.ITERATIONS, step_ops.read_step_ops),
-    _side("host_info", host_info.FILES, "host_info/host_info_0.csv", Part.NONE, host_info.read_host_info),
+RAW_FORMS: tuple[FileFormat, ...] = (
+    _main("gpu", gpu.FILES, "gpu_op_execute_timestamp_0.txt", _TASKS | Content.HOST, gpu.read_gpu),
+    _side("start_time", gpu_clock.FILES, "start_time_0.txt", Content.NONE, gpu_clock.read_gpu_clock),
+    _main("step_ops", step_ops.FILES, "step_trace_profiling_0.txt", Content.ITERATIONS, step_ops.read_step_ops),
+    _side("host_info", host_info.FILES, "host_info/host_info_0.csv", Content.NONE, host_info.read_host_info),
     # The descriptions claim the tasks, since a live PROF folder can have an hwts log of the same name.
     _main(
         "task_desc", descriptions.FILES, "Framework.task_desc_info.0.slice_0", _TASKS, descriptions.read_descriptions
@@ -34,20 +34,20 @@ RAW_FORMS: tuple[Form, ...] = (
         "training_trace",
         training_trace.FILES,
         "training_trace.46.dev.profiler_default_tag.0.slice_0",
-        Part.ITERATIONS,
+        Content.ITERATIONS,
         training_trace.read_training_trace,
     ),
-    _main("hwts_log", hwts.FILES, "hwts.data.0.slice_0", Part.NONE, hwts.read_hwts),
-    _main("ai_cpu", ai_cpu.FILES, "DATA_PREPROCESS.AICPU.0.slice_0", Part.NONE, ai_cpu.read_ai_cpu),
-    _main("minddata", pipeline.FILES, "pipeline_profiling_0.json", Part.DATASET, pipeline.read_pipeline),
-    _side("device_queue", device_queue.FILES, "minddata_aicpu_0.txt", Part.NONE, device_queue.read_device_queue),
+    _main("hwts_log", hwts.FILES, "hwts.data.0.slice_0", Content.NONE, hwts.read_hwts),
+    _main("ai_cpu", ai_cpu.FILES, "DATA_PREPROCESS.AICPU.0.slice_0", Content.NONE, ai_cpu.read_ai_cpu),
+    _main("minddata", pipeline.FILES, "pipeline_profiling_0.json", Content.DATASET, pipeline.read_pipeline),
+    _side("device_queue", device_queue.FILES, "minddata_aicpu_0.txt", Content.NONE, device_queue.read_device_queue),
 )
-EXPORTED_FORMS: tuple[Form, ...] = (
-    Form(
+EXPORTED_FORMS: tuple[FileFormat, ...] = (
+    FileFormat(
         "mindspore_tables",
         analysed.FILES,
         "output_timeline_data_0.txt",
-        Part.DEVICE | Part.ITERATIONS,
+        Content.DEVICE | Content.ITERATIONS,
         analysed.read_analysed,
         makes_capture=True,
     ),

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...columns.rows import MILLISECOND, NO_TIME, UNSET, Array, pick
 from ..common.csv_text import Csv, Rows
-from ..file_format import File, Part, Target
+from ..file_format import Content, File, Target
 from .ai_cpu import Figures, add_runs
 from .descriptions import tensor_columns
 from .devices import AI_CORE, MAX_TIME, TICK_NS, Device, is_unix, new_tasks, note_rank
@@ -37,9 +37,9 @@ def read_analysed(target: Target, files: list[File]) -> Iterator[None]:
 
     # Steps for tasks that a richer form gave belong to that device, whatever the rank is.
     rank, others = note_rank(target, files[0]), target.store.devices.keys() | target.staging.devices.keys()
-    number, gives_tasks = min(others) if len(others) == 1 else rank, Part.DEVICE in target.parts
+    number, gives_tasks = min(others) if len(others) == 1 else rank, Content.DEVICE in target.parts
     device = Device(target, number)
-    for file in named("step_trace_raw") if Part.ITERATIONS in target.parts else ():
+    for file in named("step_trace_raw") if Content.ITERATIONS in target.parts else ():
         # An export's tasks may have been given a date that this table lacks.
         steps = (step for step in _steps(target, file) if gives_tasks or is_unix(step.start) == device.staged.dated)
         yield from stage_steps(target, number, steps, with_collectives=gives_tasks)

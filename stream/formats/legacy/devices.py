@@ -8,7 +8,6 @@ import numpy as np
 from ...columns.joins import map_distinct
 from ...columns.rows import NO_TIME, UNSET, Array, TaskFlag, flagged, pick
 from ...store.clock import EARLIEST_NS, Clock
-from ...store.op_types import is_pipeline
 from ..file_format import File, Target
 from ..staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .findings import kept
@@ -83,12 +82,12 @@ class Device:
 
     def add_collectives(self, runs: Array) -> None:
         """Takes rows with at least `start`, `end`, `name` and `stream`."""
-        strings, excluded = self._strings, self._target.store.not_pipeline_groups
+        strings, classifier = self._strings, self._target.store.classifier
         rows = unlinked(STAGED_COLLECTIVE, len(runs))
         for column in {"start", "end", "name", "stream", "launch", "call", "thread"} & set(runs.dtype.names or ()):
             rows[column] = runs[column]
         rows["op_type"] = map_distinct(self._type_of, np.uint32, rows["name"])
-        bubble = map_distinct(lambda name: is_pipeline(strings[name], "", excluded), bool, rows["name"])
+        bubble = map_distinct(lambda name: classifier.is_pipeline(strings[name], ""), bool, rows["name"])
         rows["flags"] = bubble * TaskFlag.BUBBLE | (rows["call"] != NO_TIME) * TaskFlag.LINKED
         self.staged.collectives.add(rows)
 

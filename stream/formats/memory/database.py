@@ -10,20 +10,20 @@ from ...columns.rows import NEVER, Array, pick
 from ...store.memory_tables import ALLOCATION, EVENT, MODULE, RECORD, Action, Pool, blank, device_numbers
 from ...store.problems import Damage
 from ..common.sql import Tables
-from ..file_format import Part, Target
+from ..file_format import Content, Target
 from .components import MODULES, assign_pools, name_modules
 
 
 def read_database(target: Target, tables: Tables) -> Iterator[None]:
     """The framework's tables come first, as they hold GE's rows too."""
-    if target.parts & Part.OP_MEMORY:
+    if target.parts & Content.OP_MEMORY:
         yield from _allocations(target, tables)
-    if target.parts & Part.MEMORY_RECORDS:
+    if target.parts & Content.MEMORY_RECORDS:
         yield from _records(target, tables)
         yield from _samples(target, tables)
-    if target.parts & (Part.OP_MEMORY | Part.MEMORY_RECORDS):
+    if target.parts & (Content.OP_MEMORY | Content.MEMORY_RECORDS):
         yield from _ge_events(target, tables)
-    if target.parts & Part.MODULE_MEMORY:
+    if target.parts & Content.MODULE_MEMORY:
         yield from _modules(target, tables)
 
 
@@ -69,9 +69,9 @@ def _ge_events(target: Target, tables: Tables) -> Iterator[None]:
         frees = map_distinct(lambda kind: tables.text(kind) == "release", bool, found["kind"])
         rows["name"], rows["pool"] = tables.interned(rows["owner"]), Pool.GE
         rows["action"] = np.where(frees, Action.FREE, Action.ALLOCATE)
-        if target.parts & Part.OP_MEMORY:
+        if target.parts & Content.OP_MEMORY:
             target.store.memory.add_events("NPU_OP_MEM", pick(rows, rows["size"] != 0))
-        if target.parts & Part.MEMORY_RECORDS:
+        if target.parts & Content.MEMORY_RECORDS:
             target.store.memory.add_records("NPU_OP_MEM", rows)
         yield
 

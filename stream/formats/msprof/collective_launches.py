@@ -7,7 +7,6 @@ import numpy as np
 from ...columns.joins import map_distinct
 from ...columns.rows import COLLECTIVE, UNSET, Array, TaskFlag, column_at, convert
 from ...columns.table import Table
-from ...store.op_types import is_pipeline
 from ...store.store import Store
 from .host_records import HostRecords
 from .kernel_names import Notes
@@ -21,7 +20,7 @@ class Operators:
     def __init__(self, host: HostRecords, store: Store, start_ns: int) -> None:
         self.table = Table(store.spool, OPERATOR, "serial")
         self._host, self._strings, self._start_ns = host, store.strings, start_ns
-        self._not_pipeline = store.not_pipeline_groups
+        self._classifier = store.classifier
         self._counts: Counter[tuple[int, int, bool]] = Counter()
         self._latest: dict[int, tuple[int, int]] = {}  # by thread: a node's tasks may come in two batches
 
@@ -60,7 +59,7 @@ class Operators:
 
     def classify(self, item: str, group: int) -> tuple[int, int, int]:
         """An operator's type, group and flags."""
-        is_bubble = is_pipeline(item, str(group), self._not_pipeline)
+        is_bubble = self._classifier.is_pipeline(item, str(group))
         return self._strings.intern(item), self._strings.intern(str(group or "")), TaskFlag.BUBBLE * is_bubble
 
     def details(self, data_type: int, algorithm: int, count: int) -> int:

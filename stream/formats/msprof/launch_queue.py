@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from ...columns.rows import NEVER, TASK, Array
-from ...columns.scratch import Locker, Spool, Ticket
+from ...columns.scratch import ByteQueue, Spool, Ticket
 from ...columns.table import Table
 
 # `start` and `end` are the time of the row, and `serial` is its communication operator's, or -1.
@@ -19,7 +19,7 @@ class LaunchQueue:
         self.contexts = Table(spool, LAUNCHED)  # the subtasks of the rows with Role.CONTEXTS
         self.added = self.backlog = 0
         self.earliest_added = NEVER  # since someone last set it so
-        self._locker = Locker(spool)
+        self._locker = ByteQueue(spool)
         self._batches: deque[tuple[int, Ticket]] = deque()
 
     @property

@@ -1,9 +1,11 @@
 """The files of a PROF folder that have no bearing on steps, and so are read once, after its live streams."""
 
-from ..file_format import Form
+from ..file_format import FileFormat
 from . import core_counters, expanded_tasks
 
-FORMS: tuple[Form, ...] = (
-    Form("ai_core_counters", core_counters.NAMES, "ffts_profile.data.*", read=core_counters.read_counters, is_raw=True),
-    Form("aicpu", expanded_tasks.NAMES, "aicpu.data.*", read=expanded_tasks.read_expanded_tasks, is_raw=True),
+FILE_FORMATS: tuple[FileFormat, ...] = (
+    FileFormat(
+        "ai_core_counters", core_counters.NAMES, "ffts_profile.data.*", read=core_counters.read_counters, is_raw=True
+    ),
+    FileFormat("aicpu", expanded_tasks.NAMES, "aicpu.data.*", read=expanded_tasks.read_expanded_tasks, is_raw=True),
 )
