@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 from ...stream.costs.pieces import pieces_of
 from ...stream.costs.totals import Measure, Rank
 from ...stream.results import Finished
-from ..reading.offline_spikes import level_of
 from ..reading.reader import Reading
 
 
@@ -51,7 +50,7 @@ class CaptureTotals:
             rank.name = " ".join(filter(None, (reading.worker, unit)))
             rank.stage, rank.stages = reading.stage, stages
             states_types = device is not None and engine.store.devices[device].detailed
-            rank.take_level(max(level_of(reading, device), int(states_types)))
+            rank.take_level(max(reading.level(device), int(states_types)))
             yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
 
 

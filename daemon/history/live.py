@@ -13,6 +13,7 @@ from ...stream.results import Finished
 from ..config import Config
 from ..reading.offline_spikes import SpikeFinder
 from ..reading.reader import Reading
+from ..reading.updates import CaptureUpdate
 from ..system.disk import MB, NoRoom, require_room
 from ..system.safe_text import describe
 from .partitions import STEPS
@@ -43,16 +44,16 @@ class LiveHistory:
         self._flusher: threading.Thread | None = None
         log.info("history goes to %s", folder)
 
-    def add_step(self, reading: Reading, series: Series, finished: Finished, is_old: bool) -> None:
+    def add_step(self, update: CaptureUpdate, series: Series, finished: Finished, is_old: bool) -> None:
         spike = series.spike_in(finished.step)
         # A series judges no old step that a newer one has overtaken, so the backlog has baselines of its own.
         if is_old:
-            has_baseline = bool(self._old.series_of(reading, finished.step.device).monitor.detector.normal)
-            own, self._old_at = self._old.judge(reading, finished), time.monotonic()
+            has_baseline = bool(self._old.series_of(update, finished.step.device).monitor.detector.normal)
+            own, self._old_at = self._old.judge(update, finished), time.monotonic()
             spike = own if has_baseline else own or spike
         was_dropping, self._is_dropping = self._is_dropping, self._recorder.unqueued_rows >= MAX_UNQUEUED_ROWS
         if not self._is_dropping:
-            self._recorder.add_step(reading, series.info, finished, spike)
+            self._recorder.add_step(update, series.info, finished, spike)
         elif not was_dropping:
             log.error("steps are left out of the history until the state can be saved: `stepwatch history` adds them")
 

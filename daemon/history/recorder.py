@@ -20,6 +20,7 @@ from ...stream.spikes.monitor import Spike
 from ..config import Config, ConfigError
 from ..discovery.sources import require_outside_captures
 from ..reading.reader import Reading
+from ..reading.updates import CaptureUpdate
 from ..system.disk import MB
 from ..system.safe_text import describe, text_of
 from .partitions import DAY_NS, KERNELS, SPIKES, STEPS, Partition
@@ -41,7 +42,7 @@ def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
-def _source(reading: Reading, info: RankInfo) -> dict[str, object]:
+def _source(reading: Reading | CaptureUpdate, info: RankInfo) -> dict[str, object]:
     source = reading.source
     return {
         "worker": reading.worker,
@@ -82,7 +83,9 @@ class Recorder:
     def is_due(self) -> bool:
         return self.steps.bytes + self.kernels.bytes > FLUSH_BYTES
 
-    def add_step(self, reading: Reading, info: RankInfo, finished: Finished, spike: Spike | None) -> None:
+    def add_step(
+        self, reading: Reading | CaptureUpdate, info: RankInfo, finished: Finished, spike: Spike | None
+    ) -> None:
         """It stays in memory until `queue_steps`."""
         step = finished.step
         record = _source(reading, info) | msgspec.structs.asdict(step) | {"first_in_window": finished.is_first}

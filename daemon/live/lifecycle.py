@@ -15,8 +15,10 @@ from operator import or_
 
 import msgspec
 
+from ...exporters.manifest import extent
 from ...exporters.series.api_views import View
 from ...stream.columns.rows import SECOND
+from ...stream.engine import Progress
 from ...stream.formats.file_format import Content
 from ...stream.waiting import DUE_SECONDS
 from ..config import Config
@@ -108,6 +110,7 @@ class Capture:
         self._grew_at = self._opened_at = _monotonic(self._signature.changed_ns)
         self._reading: Reading | None = None
         self._polled_at = 0.0
+        self._kernels_done: dict[int, int] = {}
         self._summary: View = {"steps": 0, "notes": [], "problems": [], "output": None}
         if (
             closed
@@ -228,8 +231,30 @@ class Capture:
         self._reading = Reading(self.source, self._config, self._config.state_folder, keep_links=True)
         self.state, self._settings = State.OPEN, settings_of(self._config)
         self._opened_at = self.caught_up_at = time.monotonic()
+        self._kernels_done = {}
         self.counting.begin_reading()
         return self._reading
+
+    def _count(self, reading: Reading, progress: Progress) -> Iterator[None]:
+        for update in reading.updates(progress):
+            if update:
+                if update.results or update.is_caught_up:
+                    self._identify(reading)
+                self.counting.count(update)
+            yield
+        if history := self._registry.history:
+            yield from history.queue_kernels(reading, self._kernels_done)
+
+    def _identify(self, reading: Reading) -> None:
+        """A job that is run again may put a new capture at the same path."""
+        heads, ledger = reading.tail.identifying_heads(), self.counting.ledger
+        now = extent(reading.engine) if reading.engine.imports.holds_steps else None
+        is_apart = now and ledger.extent and (now[0] > ledger.extent[1] or now[1] < ledger.extent[0])
+        with self._registry.lock:
+            if is_apart or any(ledger.heads.get(name, head) != head for name, head in heads.items()):
+                self.counting = Counting(self._registry, 0, None, self.note_change)
+            self.counting.ledger.heads |= heads
+            self.counting.ledger.extent = now or self.counting.ledger.extent
 
     def _follow(self, reading: Reading) -> Iterator[None]:
         began, before = time.monotonic(), reading.bytes_read
@@ -239,14 +264,14 @@ class Capture:
         live &= not (self.follows_open_window and self.source.prof)
         self._polled_at = began if live else self._polled_at
         try:
-            yield from self.counting.count(reading, reading.read(live))
+            yield from self._count(reading, reading.read(live))
             if reading.bytes_read > before:
                 self._grew_at = began if before else _monotonic(reading.tail.changed_ns)
             self.caught_up_at, self.modified_ns = began, reading.tail.modified_ns
             self._summarize(reading, reading.notes(final=False))
             if self._is_over(reading):
                 self._signature, before = survey(self.source, self._signature), reading.bytes_read
-                yield from self.counting.count(reading, reading.read(live=False, sweep=True))
+                yield from self._count(reading, reading.read(live=False, sweep=True))
                 if reading.bytes_read == before:
                     yield from self._finish(reading)
                 else:
@@ -288,17 +313,17 @@ class Capture:
 
     def _finish(self, reading: Reading) -> Iterator[None]:
         if not reading.engine.stale or not self.source.folder.is_dir():
-            yield from self.counting.count(reading, reading.finish())
+            yield from self._count(reading, reading.finish())
         if reading.engine.stale and self.source.folder.is_dir():
             # A reading that has every byte before it decides anything cannot be overtaken.
             reading.close()
             reading = self._open()
-            yield from self.counting.count(reading, reading.read_once())
-            yield from self.counting.count(reading, reading.finish())
+            yield from self._count(reading, reading.read_once())
+            yield from self._count(reading, reading.finish())
         self.state, manifest = State.FINALIZING, reading.manifest()
         self._summarize(reading, manifest.notes)
         for note in manifest.notes:
-            self.counting.warn_once(reading, note)
+            self.counting.warn_once(self.source.folder, note)
         if manifest.has_content:
             try:
                 outputs = self._outputs

@@ -1,30 +1,33 @@
 """One pass over a capture, from its first byte: its files, fed to an engine. The daemon and `analyze` share it."""
 
-import time
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ...exporters.manifest import Manifest, SourceFile, counts, extent
 from ...exporters.series.labels import Labels, RankInfo
-from ...stream.columns.rows import SECOND
+from ...stream.columns.rows import NEVER, SECOND
 from ...stream.engine import Engine, Progress, Settings
 from ...stream.notes import notes
-from ...stream.results import Step
+from ...stream.results import Finished, Step, Tally
 from ...stream.store.problems import Damage
 from ..config import Config
 from ..discovery.names import has_successor, named
-from ..discovery.paths import rank_in_path
+from ..discovery.paths import head_of, rank_in_path
 from ..discovery.sources import Source
+from ..system.clock import SYSTEM_CLOCK, Clock
 from ..system.disk import SpoolFiles
 from ..system.malloc import keep_freed_memory
 from ..system.safe_text import text_of
 from ..version import VERSION
 from .tail import CHUNK_BYTES, Tail
+from .updates import CaptureUpdate
 from .whole_files import access
 
-keep_freed_memory()
-
+_LEVEL = re.compile(rb'"prof(?:L|_l)evel"\s*:\s*"l([0-9])"')
 _SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
 
 
@@ -43,8 +46,17 @@ def _label(value: object) -> str:
 
 class Reading:
     def __init__(
-        self, source: Source, config: Config, spool: Path | None = None, keep_links: bool = False, jobs: int | None = 1
+        self,
+        source: Source,
+        config: Config,
+        spool: Path | None = None,
+        keep_links: bool = False,
+        jobs: int | None = 1,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
+        keep_freed_memory()
+        self._clock = clock
+        self._stated_level: int | None = None
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
         self._not_own: list[str] = []
@@ -59,7 +71,7 @@ class Reading:
         self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
         self.tail = Tail(source, self._belongs, self._offer)
         self.had_op_range_at_first: bool | None = None
-        self._opened_at = time.time()
+        self._opened_at = clock.time()
         self._unreadable: set[str] = set()
 
     def close(self) -> None:
@@ -103,8 +115,13 @@ class Reading:
 
     @property
     def changed_at(self) -> float:
-        """In Unix seconds. A file server's clock may be ahead of ours."""
-        return min(self.tail.changed_ns / SECOND or self._opened_at, time.time())
+        """When its files last changed, in Unix seconds."""
+        return self._clock.file_time(self.tail.changed_ns) if self.tail.changed_ns else self._opened_at
+
+    @property
+    def modified_at(self) -> float:
+        """The latest modification time of its files, in Unix seconds."""
+        return self._clock.file_time(self.tail.modified_ns)
 
     @property
     def rank_info(self) -> RankInfo:
@@ -115,6 +132,16 @@ class Reading:
         by_rank = f"rank{self.rank}" if self.engine.imports.holds_steps and self.rank is not None else None
         return Labels(self.named.run, _label(self.worker or by_rank), _label(device))
 
+    def level(self, device: int | None) -> int:
+        """The profiler's level. An export does not state it, but its kernels have types from Level1 on."""
+        if self._stated_level is None and self.source.prof:
+            with suppress(OSError):
+                match = _LEVEL.search(head_of(self.source.prof / "host/sample.json", 1 << 16))
+                self._stated_level = int(match[1]) if match else -1
+        if self._stated_level is not None and self._stated_level >= 0:
+            return self._stated_level
+        return int(device in self.engine.store.devices and self.engine.store.devices[device].detailed)
+
     def has_ended(self) -> bool:
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
 
@@ -124,7 +151,7 @@ class Reading:
 
     def read(self, live: bool, sweep: bool = False, once: bool = False) -> Progress:
         """Feeds all that is new. With `live`, time passes for whatever waits for other files."""
-        now, undecoded = time.monotonic(), 0
+        now, undecoded = self._clock.monotonic(), 0
         for name, offset, data in self.tail.read(sweep):
             file = self.tail.files[name]
             if file.is_document and not offset:
@@ -159,6 +186,68 @@ class Reading:
             if imports.has_unread_exports:
                 yield from self.read(live=False, sweep=True)
         yield from self.engine.finish()
+
+    def updates(self, progress: Progress) -> Iterator[CaptureUpdate | None]:
+        """Turn one pass of `read` or `finish` into messages. None follows a batch that has nothing worth sending."""
+        results: list[Finished | Tally] = []
+        reported_bytes = self.bytes_read
+        for found in progress:
+            if found is not None:
+                results.append(found)
+            elif results or self.bytes_read - reported_bytes >= CHUNK_BYTES:
+                yield self._update(results, is_caught_up=False)
+                results, reported_bytes = [], self.bytes_read
+            else:
+                yield None
+        yield self._update(results, is_caught_up=True)
+
+    def _update(self, results: list[Finished | Tally], is_caught_up: bool) -> CaptureUpdate:
+        engine, store, info = self.engine, self.engine.store, self.engine.host_info
+        devices = [] if self.source.prof and info is None and not engine.imports.holds_steps else engine.devices
+        started_at, recorded_at = self._own_times()
+        return CaptureUpdate(
+            results=results,
+            is_caught_up=is_caught_up,
+            source=self.source,
+            named=self.named,
+            worker=self.worker,
+            series_worker=self.labels(None).worker,
+            pid=self.pid,
+            hostname=(info and info.hostname) or None,
+            rank_info=self.rank_info,
+            devices=devices,
+            levels={device: self.level(device) for device in (None, *store.devices)},
+            memory={device: store.memory.latest(device) for device in devices},
+            has_ended=self.has_ended(),
+            started_at=started_at,
+            recorded_at=recorded_at,
+            changed_at=self.changed_at,
+            modified_at=self.modified_at,
+            host_end_ns=max(engine.call_extent[1], store.ops.extent()[1]),
+            had_op_range_at_first=bool(self.had_op_range_at_first),
+            bytes_read=self.bytes_read,
+            step_count=engine.step_count,
+            records=dict(store.records),
+            decode_errors=dict(store.problems.by_format),
+            skipped_bytes=dict(store.problems.skipped_bytes),
+            problems=store.problems.listed() if is_caught_up else [],
+            is_unreadable=bool(self.tail.errors),
+        )
+
+    def _own_times(self) -> tuple[float | None, float | None]:
+        """The capture's first and last moments by its own clock, in Unix seconds. Both are None if it has no date."""
+        engine, store = self.engine, self.engine.store
+        extents = [timeline.tasks.extent() for timeline in store.devices.values() if timeline.dated]
+        if store.is_dated:
+            extents.append(store.ops.extent())
+        if engine.prof and (control := engine.prof.host_control).start_ns:
+            extents.append((control.start_ns, control.start_ns if control.end_ns == NEVER else control.end_ns))
+            if control.clock:
+                extents.append(engine.prof.call_extent)
+        known = [(first, last) for first, last in extents if first <= last]
+        if not known:
+            return None, None
+        return min(first for first, _ in known) / SECOND, max(last for _, last in known) / SECOND
 
     def record(self, step: Step) -> dict[str, object]:
         """A step as `analyze --json` prints it."""

@@ -1,0 +1,21 @@
+"""The daemon's clock. It is passed in, so that a test can let hours go by without waiting."""
+
+import time
+
+from ...stream.columns.rows import SECOND
+
+
+class Clock:
+    def time(self) -> float:
+        """Unix seconds."""
+        return time.time()
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def file_time(self, ns: int) -> float:
+        """Convert a file's timestamp to Unix seconds. It is capped at now, as a file server's clock may be ahead."""
+        return min(ns / SECOND, self.time())
+
+
+SYSTEM_CLOCK = Clock()
