@@ -1,6 +1,7 @@
 """The engine run to the end of a capture's files: `stepwatch analyze`, and the Python interface."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,27 +13,34 @@ from ..stream.formats.registry import file_format_of
 from ..stream.results import Finished, Step
 from .config import Config, ConfigError, step_ranges
 from .discovery.own_output import is_merged_trace
-from .discovery.sources import OnError, Source, walk
+from .discovery.paths import is_mac_metadata
+from .discovery.skipped import OnSkip, Skipped
+from .discovery.sources import Source, walk
 from .errors import CaptureError
 from .reading.finalize import finalize
 from .reading.reader import Reading
 from .reading.tail import Rewritten, survey
 from .system.disk import MB, require_room
+from .system.safe_text import printable
 
 OnProgress = Callable[[str, int, int | None], None]  # what is being done, how much of it, and out of how much
 
 
-def _raise(folder: Path, error: OSError) -> None:
-    raise error
+def _raise_or_warn(skipped: Skipped) -> None:
+    if skipped.error:
+        raise skipped.error
+    warnings.warn(printable(skipped), stacklevel=2)
 
 
-def find_captures(path: str | os.PathLike[str], on_error: OnError = _raise) -> list[Source]:
-    root = Path(path).resolve(strict=True)
+def find_captures(path: str | os.PathLike[str], on_skip: OnSkip = _raise_or_warn) -> list[Source]:
+    root = Path(os.path.realpath(path, strict=True))
+    if is_mac_metadata(root):
+        return []
     if root.is_file():
         if is_merged_trace(root):
             raise ConfigError(f"{path} is a merged trace, which is only for viewing: name what it was merged from")
         return [Source(root.parent, file=root.name)] if file_format_of(root.name, alone=True) else []
-    return list(filter(None, walk(root, on_error)))
+    return list(filter(None, walk(root, on_skip)))
 
 
 class Analysis:

@@ -18,6 +18,7 @@ from .analysis import Analysis, find_captures
 from .config import Config, ConfigError, step_ranges
 from .discovery.names import window_order
 from .discovery.not_found_message import none_found
+from .discovery.skipped import Skipped, SkipReason
 from .discovery.sources import Source
 from .errors import CaptureError
 from .system.safe_text import describe, printable, text_of
@@ -85,7 +86,7 @@ class Captures:
         self.problems, self.notes, self.manifests = [], [], []
         self._sources: list[Source] = []
         records: list[dict[str, object]] = []
-        for source in sorted(find_captures(path, self._failed), key=window_order):
+        for source in sorted(find_captures(path, self._skipped), key=window_order):
             try:
                 analysis = Analysis(source, config)
                 steps = list(analysis)
@@ -118,6 +119,9 @@ class Captures:
         found = self._everything
         is_launched = np.not_equal(found["launch_thread"], np.array(None))
         return Columns(_LINKS, {name: found[name][is_launched] for name in _LINKS})
+
+    def _skipped(self, skipped: Skipped) -> None:
+        (self.notes if skipped.reason is SkipReason.LINK else self.problems).append(str(skipped))
 
     def _failed(self, folder: Path, error: OSError) -> None:
         self.problems.append(describe(error) if error.filename else f"{folder}: {describe(error)}")

@@ -13,6 +13,7 @@ import msgspec
 from ..analysis import Analysis, OnProgress, find_captures
 from ..config import Config
 from ..discovery.not_found_message import none_found
+from ..discovery.skipped import Skipped
 from ..discovery.sources import Source, require_outside_captures
 from ..reading.finalize import wanted_folder
 from ..reading.output_options import options_of
@@ -59,8 +60,12 @@ def sources_under(paths: Sequence[Path]) -> tuple[list[Source], bool]:
     """The captures, and whether each path could be searched and held one. It says so if not."""
     errors: list[str] = []
     sources: dict[Path, Source] = {}
+
+    def on_skip(skipped: Skipped) -> None:
+        errors.append(str(skipped)) if skipped.error else say(f"note: {skipped}")
+
     for path in paths:
-        found = find_captures(path, on_error=lambda _, error: errors.append(describe(error)))
+        found = find_captures(path, on_skip)
         sources |= {source.key: source for source in found}
         if not found:
             errors.append(f"{path}: {none_found(path)}")

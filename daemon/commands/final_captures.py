@@ -21,7 +21,7 @@ def sources_or_finals(paths: Sequence[Path]) -> tuple[list[Source], bool]:
     others = []
     for path in paths:
         own = _finals_under(path.resolve())
-        if own and not find_captures(path, on_error=lambda *_: None):
+        if own and not find_captures(path, on_skip=lambda _: None):
             finals += own
         else:
             others.append(path)

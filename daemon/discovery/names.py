@@ -9,17 +9,14 @@ from typing import NamedTuple
 
 from ...stream.formats.common.unzip import plain_name
 from ..system.safe_text import text_of
-from .paths import listing_time
+from .paths import OUTPUT, RANK_FOLDER, listing_time
 from .sources import Source
 
 _CAPTURE = re.compile(
     r"(?P<worker>.+?)(?:(?:_|--)(?P<pid>[0-9]{1,9}))?_(?P<stamp>[0-9]{14,20})_ascend_(?:ms|pt)", re.DOTALL
 )
 _KINETO = re.compile(r"(?P<worker>.+?)(?:_(?P<pid>[0-9]{1,9}))?\.(?P<stamp>[0-9]{10,20})\.pt\.trace\.json", re.DOTALL)
-_NOT_A_RUN = re.compile(
-    r"(?:rank|worker|device|node|npu)[-_]?[0-9]+(?:_start[0-9]+_stop[0-9]+)?|profiler|ASCEND_PROFILER_OUTPUT",
-    re.IGNORECASE,
-)
+_NOT_A_RUN = re.compile(rf"{RANK_FOLDER.pattern}|profiler|{OUTPUT}", re.IGNORECASE)
 
 
 class CaptureName(NamedTuple):
@@ -39,7 +36,7 @@ def named(source: Source, run: str | None) -> CaptureName:
 
 
 def window_order(source: Source) -> tuple[str, Path]:
-    """By the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
+    """Sorts by the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
     match = _KINETO.fullmatch(plain_name(source.file)) if source.file else _CAPTURE.fullmatch(source.folder.name)
     return match["stamp"] if match else "", source.key
 
@@ -64,6 +61,6 @@ def has_successor(folder: Path) -> bool:
 
 @lru_cache(16)
 def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], str]:
-    """The time in the name of each process's last."""
+    """The time in the name of each process's last window. `as_of` only keeps the cache fresh."""
     matches = sorted(filter(None, map(_CAPTURE.fullmatch, os.listdir(parent))), key=lambda match: match["stamp"])
     return {(match["worker"], match["pid"]): match["stamp"] for match in matches}

@@ -6,26 +6,33 @@ from pathlib import Path
 
 from ...stream.formats.registry import FILE_FORMATS
 from .own_output import MANIFEST, is_own_output
+from .paths import is_mac_metadata
 
 NAMES_SHOWN = 8
 FILES_COUNTED = 10_000
 
 
 def none_found(path: Path) -> str:
-    if any(is_own_output(each.parent, [MANIFEST]) for each in islice(path.rglob(MANIFEST), NAMES_SHOWN)):
+    manifests = (Path(folder) for folder, _, files in os.walk(path) if MANIFEST in files)
+    if any(is_own_output(folder, [MANIFEST]) for folder in islice(manifests, NAMES_SHOWN)):
         return "no capture found, only stepwatch's own output, which just diff, merge and explain read"
     known = ", ".join(dict.fromkeys(form.example for form in FILE_FORMATS if form.makes_capture))
     return (
         f"no capture found. Looked for FRAMEWORK and PROF_* folders, Kineto traces, and {known}, "
-        f"at any depth, following no symbolic links and passing over stepwatch's own output. Found {_found(path)}"
+        f"at any depth, following no symbolic links and skipping stepwatch's own output. Found {_found(path)}"
     )
 
 
 def _found(path: Path) -> str:
-    if not path.is_dir():
+    if is_mac_metadata(path):
+        return "only the metadata that a Mac adds to an archive"
+    if not os.path.isdir(path):
         return "a file that is not .json, .json.gz, .csv or .db"
     everything = (Path(folder, name) for folder, folders, files in os.walk(path) for name in files + folders)
-    found = sorted(islice((each for each in everything if each.is_symlink() or not each.is_dir()), FILES_COUNTED))
-    names = [f"{each.relative_to(path)}{' (a link)' * each.is_symlink()}" for each in found[:NAMES_SHOWN]]
-    more = f" and {len(found) - len(names)}{' or' * (len(found) == FILES_COUNTED)} more" * (len(found) > len(names))
-    return ", ".join(names) + more or "no files"
+    not_folders = (each for each in everything if os.path.islink(each) or not os.path.isdir(each))
+    found = sorted(islice(not_folders, FILES_COUNTED))
+    names = [f"{each.relative_to(path)}{' (a link)' if os.path.islink(each) else ''}" for each in found[:NAMES_SHOWN]]
+    text = ", ".join(names) or "no files"
+    if others := len(found) - len(names):
+        text += f" and {others} or more" if len(found) == FILES_COUNTED else f" and {others} more"
+    return text

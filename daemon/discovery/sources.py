@@ -1,6 +1,8 @@
-"""Finds captures by what they hold. No symbolic link is followed."""
+"""Finds captures by what they hold. It follows no symbolic link, and no state of a path makes it raise."""
 
+import os
 import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +14,23 @@ from ...stream.formats.framework import reader as framework
 from ...stream.formats.registry import file_format_of
 from ..config import ConfigError
 from .own_output import MANIFEST, is_own_output
-from .paths import IN_CAPTURE, IN_PROF, OUTPUT, RESULTS, SIDE, is_input, listing, rank_in_path
+from .paths import (
+    FRAMEWORK_SUFFIXES,
+    IN_CAPTURE,
+    IN_PROF,
+    OUTPUT,
+    RESULTS,
+    SIDE,
+    is_input,
+    is_mac_metadata,
+    listing,
+    listing_with_links,
+    rank_in_path,
+)
+from .skipped import EmptyFolders, OnSkip, Skipped, ranks_without_data, skipped_links, unreadable, unrecognised_traces
 from .trace_files import traces_among
 
-FRAMEWORK_SUFFIXES = "_ascend_ms", "_ascend_pt"
 _NEVER_A_CAPTURE = "FRAMEWORK", "host_info"
-
-OnError = Callable[[Path, OSError], None]
 
 
 class Source(NamedTuple):
@@ -37,9 +49,10 @@ class Source(NamedTuple):
         return self.prof or (self.folder if self.rank is None else self.folder / f"rank_{self.rank}")
 
     def exists(self) -> bool:
+        """False only if it is known to be gone. A capture that cannot be reached just now may come back."""
         if not self.file:
-            return self.folder.is_dir()
-        return any(path.is_file() for path in (self.folder / self.file, self.key, Path(f"{self.key}.gz")))
+            return _may_be(stat.S_IFDIR, self.folder)
+        return any(_may_be(stat.S_IFREG, path) for path in (self.folder / self.file, self.key, Path(f"{self.key}.gz")))
 
     @property
     def is_window(self) -> bool:
@@ -65,6 +78,15 @@ class Source(NamedTuple):
         return bool(IN_CAPTURE.fullmatch(prefix))
 
 
+def _may_be(file_type: int, path: Path) -> bool:
+    try:
+        return stat.S_IFMT(os.lstat(path).st_mode) == file_type
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        return True
+
+
 def captures_at(folder: Path) -> list[Source]:
     try:
         return _examine(folder, *listing(folder))
@@ -80,7 +102,7 @@ def enclosing_capture(path: Path) -> Path | None:
     """A folder that merely has some exported files in it, as a home folder may, encloses nothing."""
     for folder in (path, *path.parents):
         for source in captures_at(folder):
-            is_the_profilers = source.prof or any((folder / name).is_dir() for name in ("FRAMEWORK", OUTPUT))
+            is_the_profilers = source.prof or any(os.path.isdir(folder / name) for name in ("FRAMEWORK", OUTPUT))
             if not source.file and (is_the_profilers or _has_raw_files(folder)):
                 return folder
     return None
@@ -94,50 +116,70 @@ def require_outside_captures(what: str, folder: Path) -> None:
 
 def walk(
     root: Path,
-    on_error: OnError,
+    on_skip: OnSkip,
     before_listing: Callable[[Path], None] = lambda _: None,
     choose: Callable[[Path, list[str]], list[str]] = lambda _, names: names,
 ) -> Iterator[Source | None]:
-    """The captures at any depth, in order of name. None follows each folder, so that a large tree can wait.
+    """Yields the captures at any depth, in order of name, and None after each folder, so that the caller can pause.
 
-    `choose` gives those of a folder's folders that are to be searched.
+    `on_skip` is told of all that may be a capture and is left out. `choose` picks the subfolders to search.
     """
-    stack: list[tuple[Path, list[Source]]] = [(root, [])]
+    empty = EmptyFolders()
+    # With each folder go the captures that surround it, and the folders above it that should hold a capture.
+    stack: list[tuple[Path, list[Source], tuple[Path, ...]]] = [(root, [], ())]
     while stack:
-        folder, around = stack.pop()
+        folder, around, expecting = stack.pop()
         if is_own_output(folder, [MANIFEST]):
+            empty.mark_not_empty(expecting)
             yield None
             continue
         before_listing(folder)
         try:
-            folders, files = listing(folder)
+            folders, files, links = listing_with_links(folder)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
-            on_error(folder, error)
+            empty.mark_not_empty(expecting)
+            on_skip(unreadable(folder, error))
             continue
+        if empty.enter(folder, files):
+            expecting += (folder,)
+        found = []
         if not any(is_part_of(folder, source) for source in around):
-            around = _examine(folder, folders, files)
-            yield from around
-        # MindSpore's default output folder is `data`, so there may be other captures in that one.
-        inner = (folder / name for name in reversed(choose(folder, folders)))
-        stack.extend(
-            (each, around) for each in inner if each.name == "data" or not any(is_part_of(each, s) for s in around)
-        )
+            around = found = _examine(folder, folders, files)
+            yield from found
+        for skipped in _skipped_in(root, folder, files, links, found):
+            on_skip(skipped)
+        chosen = choose(folder, folders)
+        # The caller leaves out the folders that it already knows to be captures.
+        if found or len(chosen) < len(folders):
+            empty.mark_not_empty(expecting)
+        for inner in (folder / name for name in reversed(chosen)):
+            # MindSpore's default output folder is `data`, so there may be other captures in that one.
+            if inner.name == "data" or not any(is_part_of(inner, source) for source in around):
+                stack.append((inner, around, expecting))
         yield None
+    for skipped in empty.skipped():
+        on_skip(skipped)
+
+
+def _skipped_in(root: Path, folder: Path, files: list[str], links: list[str], found: list[Source]) -> Iterator[Skipped]:
+    if links:
+        yield from skipped_links(root, folder, links)
+    if found:
+        yield from ranks_without_data(folder, files, len(found))
+    if traces := [source.file for source in found if source.file]:
+        yield from unrecognised_traces(folder, files, traces)
 
 
 def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]:
-    if folder.name in _NEVER_A_CAPTURE or is_own_output(folder, files):
+    if folder.name in _NEVER_A_CAPTURE or is_mac_metadata(folder) or is_own_output(folder, files):
         return []
     if folder.name == OUTPUT and is_own_output(folder.parent, [MANIFEST]):
         return []
     if _is_prof(folder, folders, files):
         return [Source(folder, folder)]
-    own = list(filter(is_input, files))
-    for inner in filter(folders.__contains__, ("FRAMEWORK", OUTPUT, "data")):
-        with suppress(OSError):
-            own += filter(is_input, (f"{inner}/{name}" for name in listing(folder / inner)[1]))
+    own = _input_files(folder, folders, files)
     has_records = "FRAMEWORK" in folders or any(map(_makes_capture, own))
     has_results = any(map(RESULTS.fullmatch, folders))
     if not (has_records or own or has_results or folder.name.endswith(FRAMEWORK_SUFFIXES)):
@@ -160,6 +202,15 @@ def _examine(folder: Path, folders: list[str], files: list[str]) -> list[Source]
     return [Source(folder), *_loose_traces(folder, others if is_flat else [])]
 
 
+def _input_files(folder: Path, folders: list[str], files: list[str]) -> list[str]:
+    """The files outside its PROF folders that the engine would read."""
+    found = list(filter(is_input, files))
+    for inner in filter(folders.__contains__, ("FRAMEWORK", OUTPUT, "data")):
+        with suppress(OSError):
+            found += filter(is_input, (f"{inner}/{name}" for name in listing(folder / inner)[1]))
+    return found
+
+
 def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
     return [Source(folder, file=name) for name in traces_among(folder, files)]
 
@@ -177,8 +228,10 @@ def _has_raw_files(folder: Path) -> bool:
 
 
 def _is_job(folder: Path) -> bool:
-    """What MindSpore 1.x has in place of a PROF folder."""
-    return folder.name.startswith("JOB") and bool(captures_at(folder))
+    """Whether this is the folder that MindSpore 1.x has in place of a PROF folder."""
+    with suppress(OSError):
+        return folder.name.startswith("JOB") and any(map(_makes_capture, _input_files(folder, *listing(folder))))
+    return False
 
 
 def _is_prof(folder: Path, folders: list[str] | None = None, files: list[str] | None = None) -> bool:

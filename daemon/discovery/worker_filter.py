@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import msgspec
 
@@ -23,7 +24,10 @@ def is_wanted(source: Source, patterns: tuple[str, ...]) -> bool:
 
 
 def _stated_host(source: Source) -> str:
-    for path in sorted(source.prof.glob("*/info.json*")) if source.prof else ():
+    paths: list[Path] = []
+    with suppress(OSError):
+        paths = sorted(source.prof.glob("*/info.json*")) if source.prof else []
+    for path in paths:
         with suppress(OSError, ValueError, RecursionError):
             return msgspec.json.decode(
                 head_of(path, MAX_DOCUMENT_BYTES).decode("utf-8-sig"), type=Info, strict=False

@@ -11,6 +11,7 @@ from typing import Any
 from ..config import Config
 from ..discovery.own_output import is_own_output
 from ..discovery.paths import listing
+from ..discovery.skipped import Skipped, SkipReason
 from ..discovery.sources import Source, captures_at, is_part_of, walk
 from .file_events import Hints
 from .shelf import Shelf
@@ -151,7 +152,7 @@ class Finder:
                 self._warned.add(root)
                 log.warning("%s is not a folder yet; it is watched from when it appears", root)
             if not any(root.parent.is_relative_to(other) for other in self._roots if other != root):
-                yield from walk(root, self._on_error, self._hints.watch, self._worth_searching)
+                yield from walk(root, self._on_skip, self._hints.watch, self._worth_searching)
         for parent in self._unvisited:
             self.missing += (Path(parent, name) for shelf in self._shelves for name in shelf.under(parent))
 
@@ -162,7 +163,7 @@ class Finder:
             names = [name for name in names if name not in shelved]
         return names
 
-    def _on_error(self, folder: Path, error: OSError) -> None:
-        if folder not in self._warned:
-            self._warned.add(folder)
-            log.warning("%s cannot be searched: %s", folder, error.strerror)
+    def _on_skip(self, skipped: Skipped) -> None:
+        if skipped.reason is not SkipReason.NO_DATA and skipped.path not in self._warned:
+            self._warned.add(skipped.path)
+            log.warning("%s", skipped)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...analysis import Analysis
 from ...config import Config
 from ...discovery.paths import open_plain
+from ...discovery.skipped import Skipped, SkipReason
 from ...discovery.sources import Source, walk
 from ...discovery.worker_filter import is_wanted
 from ...reading.tail import Tail
@@ -20,6 +21,11 @@ READ_SECONDS = 3  # for each capture
 CAPTURES_READ = 3
 FILES_OPENED = 200  # in each capture
 REFUSALS_SHOWN = 3
+SKIPS_SHOWN = 10
+_FIXES = {
+    SkipReason.LINK: "if it leads to captures, add its target to watch",
+    SkipReason.NO_DATA: "unless its window has just opened, look in that rank's log for an error of the profiler",
+}
 _GAIN_ACCESS = (
     "run as the user who trains, or with CAP_DAC_READ_SEARCH as the systemd unit does (on NFS only the former helps)"
 )
@@ -30,14 +36,15 @@ class _TooLarge(Exception):
 
 
 def check_captures(root: Path, config: Config) -> Iterator[Finding]:
-    refusals: list[OSError] = []
+    skips: list[Skipped] = []
     sources: list[Source] = []
     more, deadline = "", time.monotonic() + SEARCH_SECONDS
-    for source in walk(root, lambda _, error: refusals.append(error)):
+    for source in walk(root, skips.append):
         sources += [source] if source else []
         if time.monotonic() > deadline:
             more = f" in the first {SEARCH_SECONDS} s of the search"
             break
+    refusals = [skipped.error for skipped in skips if skipped.error]
     latest = (each for each in sorted(sources, key=_modified_ns, reverse=True) if is_wanted(each, config.workers))
     wanted, readable, deadline = 0, [], time.monotonic() + OPEN_SECONDS
     for source in latest:
@@ -64,8 +71,18 @@ def check_captures(root: Path, config: Config) -> Iterator[Finding]:
         yield Finding("error", f"cannot read {describe(refusal)}", fix)
     if (others := len(refusals) - REFUSALS_SHOWN) > 0:
         yield Finding("error", f"{root}: {others} more captures or folders cannot be read", _GAIN_ACCESS)
+    yield from _name_skipped(root, skips)
     for source in readable[:CAPTURES_READ]:
         yield from _check_content(source, config)
+
+
+def _name_skipped(root: Path, skips: list[Skipped]) -> Iterator[Finding]:
+    for reason, fix in _FIXES.items():
+        own = [skipped for skipped in skips if skipped.reason is reason]
+        for skipped in own[:SKIPS_SHOWN]:
+            yield Finding("warning", str(skipped), fix)
+        if (others := len(own) - SKIPS_SHOWN) > 0:
+            yield Finding("warning", f"{root}: {others} more are skipped for the same reason", fix)
 
 
 def _modified_ns(source: Source) -> int:

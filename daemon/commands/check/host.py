@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...config import Config, address
 from ...discovery.own_output import MANIFEST
-from ...discovery.sources import FRAMEWORK_SUFFIXES
+from ...discovery.paths import FRAMEWORK_SUFFIXES
 from ...live.closed import KEPT
 from ...live.state_db import LOCK
 from ...server.access import URL
