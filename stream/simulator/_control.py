@@ -10,7 +10,7 @@ import msgspec
 from ._chips import CHIPS
 from ._clock import HOST_MHZ, US, Clock
 from ._job import Job, Write
-from ._program import groups
+from ._program import RING_LINKS, groups
 
 DEVICES_PER_HOST = 8
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -82,19 +82,41 @@ class Control:
         info[version] = job.op_layout.version
         yield Write(at, f"{self.capture}/profiler_info_{rank}.json", msgspec.json.format(msgspec.json.encode(info)))
         if not job.flat:
-            table = {
-                group.key: {"group_name": name, "group_rank": group.ranks.index(rank), "global_ranks": group.ranks}
-                for name, group in groups(job, rank).items()
+            yield Write(at, f"{self.capture}/profiler_metadata.json", msgspec.json.encode(self._metadata()))
+
+    def _metadata(self) -> dict[str, object]:
+        job, rank = self._job, self._rank
+        # torch_npu does not list the communicators that it makes for pairs of ranks.
+        listed = {
+            group.key: {"group_name": name, "group_rank": group.ranks.index(rank), "global_ranks": group.ranks}
+            for name, group in groups(job, rank).items()
+            if name not in RING_LINKS
+        }
+        metadata: dict[str, object] = {"parallel_group_info": listed}
+        if job.context_parallel:
+            metadata["distributed_args"] = {
+                "tensor_model_parallel_size": 1,
+                "pipeline_model_parallel_size": job.stages,
+                "data_parallel_size": 1,
+                "context_parallel_size": job.replicas,
+                "expert_model_parallel_size": 1,
+                "sequence_parallel": False,
+                "rank": rank,
+                "world_size": job.ranks,
             }
-            yield Write(
-                at, f"{self.capture}/profiler_metadata.json", msgspec.json.encode({"parallel_group_info": table})
-            )
+        return metadata
 
     def _schedule(self) -> dict[str, int]:
         job = self._job
         if job.marks != "host":
             return {}
-        return {"wait": job.gap_steps, "active": job.steps, "warmup": 0, "repeat": job.windows, "skip_first": 1}
+        return {
+            "wait": job.wait_steps,
+            "active": job.steps,
+            "warmup": job.warm_up_steps,
+            "repeat": job.windows,
+            "skip_first": 1 - job.warm_up_steps,
+        }
 
     def _mindspore_info(self) -> dict[str, object]:
         job = self._job

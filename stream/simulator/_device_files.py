@@ -56,6 +56,10 @@ class DeviceFiles:
         self._aicpu = DeviceSlices(f"{folder}/aicpu.data.{device}", job.slice_bytes)
         self.slices = (self._log, self._track, self._aicpu)
 
+    def end_warm_up(self, at: int) -> None:
+        """The collector spares the other two streams during a warm-up."""
+        self._log.discard_before = at
+
     def task(self, task: Task, entry: Entry, start: int, end: int, *, swapped: bool = False) -> None:
         add, ticks = self._log.records.append, self._ticks
         if self._ids == "hwts":

@@ -34,7 +34,15 @@ class Job:
     windows: int = 1
     """0 goes on for ever."""
     gap_steps: int = 0
-    """Steps that pass unrecorded between two windows."""
+    """Steps that pass unrecorded between two windows. A warm-up step is one of them, so then there is at least one."""
+    warm_up: bool | None = False
+    """Whether each window begins with a warm-up step. With None, it does where the framework's schedule has one.
+
+    The step runs before `start_info`, and has no true step. CANN keeps its host records, but discards each
+    `slice_bytes` of the device's log that fills during it. The framework records nothing of it.
+    """
+    context_parallel: bool = False
+    """Whether the replicas of a stage pass keys and values round a ring, with single sends and receives."""
     kernel_ns: int = 200_000
     """A typical kernel's duration. Below about 20,000 the host cannot keep the device busy."""
     framework: Literal["mindspore", "torch", "none"] = "mindspore"
@@ -92,6 +100,10 @@ class Job:
             raise ValueError(f"{self.collectives} collectives cannot be simulated on the {self.chip}")
         if self.flat and (self.windows != 1 or self.op_layout is None or "{rank}" not in self.op_layout.file):
             raise ValueError("a flat directory needs one window, and a layout whose file name holds the rank")
+        if self.warm_up and self.framework == "mindspore":
+            raise ValueError("MindSpore collects nothing during its warm-up")
+        if self.context_parallel and (self.framework != "torch" or self.replicas == 1):
+            raise ValueError("a context-parallel ring needs torch and at least two replicas")
         for fault in self.faults:
             if fault.kind not in ("slow", "bubble", "stall") or not 0 <= fault.rank < self.ranks or fault.ns < 0:
                 raise ValueError(f"{fault} does not fit this job")
@@ -101,6 +113,17 @@ class Job:
     @property
     def ranks(self) -> int:
         return self.stages * self.replicas
+
+    @property
+    def warm_up_steps(self) -> int:
+        if self.warm_up is None:
+            return int(self.marks == "host" and self.op_layout is not None and self.op_layout.warms_up)
+        return int(self.warm_up)
+
+    @property
+    def wait_steps(self) -> int:
+        """Steps between two windows during which the profiler is off."""
+        return max(0, self.gap_steps - self.warm_up_steps)
 
     @property
     def op_layout(self) -> Layout | None:

@@ -19,6 +19,8 @@ class Layout:
     """Whether stdio holds back the last partial block of each burst."""
     shifted_events: bool = False
     """MindSpore 2.6.0 lacks event 50, so later indexes are one lower."""
+    warms_up: bool = False
+    """Whether CANN already collects during a schedule's warm-up step, as from torch_npu v7.0 on."""
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -30,7 +32,7 @@ LAYOUTS: dict[str, Layout] = {
     "mindspore-2.10": Layout("mindspore", "2.10.0", "mindspore.op_range", 54, 13, 104_857, True),
     "torch-6.0rc2": Layout("torch", "2.1.0.post6", "torch.op_range", 57, 3, 256, True),
     "torch-6.0rc3": Layout("torch", "2.1.0.post8", "torch.op_range", 58, 3, 256, True),
-    "torch-6.0": Layout("torch", "2.7.1", "torch.op_range", 58, 2, 256, True),
+    "torch-6.0": Layout("torch", "2.7.1", "torch.op_range", 58, 2, 256, True, warms_up=True),
 }
 
 NEWEST = {"mindspore": "mindspore-2.10", "torch": "torch-6.0"}

@@ -13,6 +13,8 @@ HIDDEN_SHAPE = (8, 2048, 4096)
 INPUT_SHAPES = ";".join([",".join(map(str, HIDDEN_SHAPE))] * 2)  # of an op, as both frameworks spell them
 ACTIVATION_COUNT = 8 * 2048 * 4096
 GRADIENT_COUNT = 12 * 4096 * 4096
+RING_LINKS = "cp_next", "cp_previous"
+"""A rank's communicators with its two neighbours in a context-parallel ring. A ring of two has only the first."""
 
 
 class Kind(Enum):
@@ -78,11 +80,22 @@ class Group:
 def groups(job: Job, rank: int) -> dict[str, Group]:
     stage, replica = divmod(rank, job.replicas)
     first = stage * job.replicas
-    return {
+    found = {
         "default_group": Group("group_name_0", tuple(range(job.ranks))),
         "dp": Group(f"group_name_{1 + stage}", tuple(range(first, first + job.replicas))),
         "pp": Group(f"group_name_{1 + job.stages + replica}", tuple(range(replica, job.ranks, job.replicas))),
     }
+    if job.context_parallel:
+        number = 1 + job.stages + job.replicas + stage
+        found["cp"] = Group(f"group_name_{number}", found["dp"].ranks)
+        for name, direction in zip(ring_links(job), (1, -1), strict=False):
+            low, high = sorted((replica, (replica + direction) % job.replicas))
+            found[name] = Group(f"group{number}_p2p_{low}_{high}", (first + low, first + high))
+    return found
+
+
+def ring_links(job: Job) -> tuple[str, ...]:
+    return RING_LINKS[: job.replicas - 1] if job.context_parallel else ()
 
 
 def _kernel(name: str, api: str, aten: str, core: Core, weight: float) -> Op:
@@ -116,6 +129,8 @@ _BACKWARD = (
 _FUSED_MATMUL = _kernel("MatmulAllReduce", "aclnnMatmulAllReduce", "npu::npu_mm_all_reduce_base", "mix", 1.0)
 _OVERFLOW_CHECK = _kernel("IsFinite", "aclnnIsFinite", "aten::isfinite", "cpu", 0.2)
 _ADAM = _kernel("ApplyAdamW", "aclnnApplyAdamW", "npu::npu_apply_adam_w", "vector", 1.0)
+_SEND = Op(Kind.COLLECTIVE, "Send", "hcom_send_", "c10d::send")
+_RECEIVE = Op(Kind.COLLECTIVE, "Receive", "hcom_receive_", "c10d::recv_")
 
 COPY = Op(Kind.COPY, "Copy", "aclrtMemcpyAsync", "aten::copy_", weight=0.1, count=HIDDEN_SHAPE[0] * HIDDEN_SHAPE[1] * 8)
 FLIP = Op(Kind.FLIP, "FLIP_TASK", "")
@@ -145,6 +160,7 @@ class _Builder:
         self._job = job
         self._stage, self._replica = divmod(rank, job.replicas)
         self._fused = 0
+        self._ring_turns = 0
 
     def step(self) -> Iterator[Op]:
         job = self._job
@@ -194,6 +210,8 @@ class _Builder:
     def _forward(self) -> Iterator[Op]:
         for layer in range(self._job.layers):
             for cell, op in _FORWARD:
+                if op is _ATTENTION and self._job.context_parallel:
+                    yield from self._ring_attention(f"{self._layer(layer)}/{cell}")
                 yield replace(op, scope=f"{self._layer(layer)}/{cell}")
             if self._job.collectives == "mc2":
                 yield from self._matmul_all_reduce(f"{self._layer(layer)}/output-Dense")
@@ -214,6 +232,24 @@ class _Builder:
         yield replace(op, count=count, weight=weight, meetings=meetings)
         yield _record("dp")
 
+    def _ring_attention(self, scope: str) -> Iterator[Op]:
+        """Attends to each block of keys but the last, while the next block travels. The transfers take longer."""
+        size, links = self._job.replicas, ring_links(self._job)
+        transfers = [(_SEND, links[0], self._replica), (_RECEIVE, links[-1], (self._replica - 1) % size)]
+        # If every rank sent first, none would receive.
+        if self._replica % 2:
+            transfers.reverse()
+        for _ in range(size - 1):
+            self._ring_turns += 1
+            yield _record("compute")
+            for op, link, sender in transfers:
+                meetings = ((f"ring{self._ring_turns}@stage{self._stage}.{sender}", 2),)
+                yield _wait(link, "compute")
+                yield replace(op, stream=link, group=link, count=ACTIVATION_COUNT, weight=2.5, meetings=meetings)
+                yield _record(link)
+            yield replace(_ATTENTION, scope=scope)
+            yield from (_wait("compute", link) for link in links)
+
     def _matmul_all_reduce(self, scope: str) -> Iterator[Op]:
         self._fused += 1
         op = replace(_FUSED_MATMUL, scope=scope)
@@ -231,9 +267,9 @@ class _Builder:
         if send and receive:
             op = Op(Kind.COLLECTIVE, "BatchISendIRecv", "hcom_batchSendRecv_", "c10d::batch_isend_irecv")
         elif send:
-            op = Op(Kind.COLLECTIVE, "Send", "hcom_send_", "c10d::send")
+            op = _SEND
         else:
-            op = Op(Kind.COLLECTIVE, "Receive", "hcom_receive_", "c10d::recv_")
+            op = _RECEIVE
         meetings = tuple((f"{what}@link{link}.{self._replica}", 2) for what in (send, receive) if what)
         yield from (_record("compute"), _wait("pp", "compute"))
         yield replace(op, stream="pp", group="pp", count=ACTIVATION_COUNT, weight=0.6, meetings=meetings)

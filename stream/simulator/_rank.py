@@ -17,9 +17,9 @@ from ._runtime import Runtime
 from ._tasks import TaskIds
 from ._torch import Torch
 from ._truth import Ledger
-from ._writers import FrameworkQueue, Writer
+from ._writers import FrameworkQueue
 
-_WARM_UP = 20 * MS
+_START_UP = 20 * MS
 _FETCH = 60 * US
 _LONG_TEXT = "settings: " + ", ".join(f"option_{number}=on" for number in range(16))
 """Too long for one mstx record."""
@@ -38,7 +38,7 @@ class Rank:
         self._runtime = Runtime(job, rank, control.device, self._host_files, ids, clock)
         self._ledger = Ledger(control.capture, rank, control.device)
         self._device = Device(job, rank, self._device_files, ids, self._ledger, random)
-        self._queues: list[Writer] = []
+        self._queues: list[FrameworkQueue] = []
         self._process = Framework(control.pid, self._runtime.launch, random)
         if layout := job.op_layout:
             queue = FrameworkQueue(job.queue_records or layout.queue_records, torn=layout.torn)
@@ -50,7 +50,8 @@ class Rank:
         self._unfinished: deque[int] = deque()
         """When the device ends each step that the host has not waited for."""
         self._mstx_marks = 0
-        self._process.now = opened + _WARM_UP
+        self._is_recording = False
+        self._process.now = opened + _START_UP
         self.step_ns = 0
         """The latest step's duration."""
         self.stopped = 0
@@ -60,21 +61,26 @@ class Rank:
         """Nothing that this rank has yet to do can happen before this time."""
         return self._process.now
 
-    def start(self) -> list[Write]:
-        process, control = self._process, self._control
-        writes = [
-            *control.opening(),
-            *control.edge(process.now, start=True, on_device=True),
-            *control.edge(process.now, start=True, on_device=False),
-        ]
-        # Tasks that seem to end before start_info would be dropped.
-        process.now += MS + grain(abs(self._job.skew_ns))
+    def open(self) -> list[Write]:
+        """Makes CANN collect. Recording begins now too, unless a warm-up step comes first."""
+        process = self._process
+        writes = list(self._control.opening())
+        if not self._job.warm_up_steps:
+            writes += self._start_recording()
         self._runtime.open(process.pid, process.now)
         self._switch(ENABLE)
         if self._job.graph != "eager":
             self._build_graph()
         process.now += 100 * US
         return writes
+
+    def end_warm_up(self) -> list[Write]:
+        """torch_npu does not wait for the device here, so a host that runs ahead leaves it warm-up work to finish."""
+        self._pause()
+        self._device_files.end_warm_up(self.now)
+        for queue in self._queues:
+            queue.discard(self.now)
+        return self._start_recording()
 
     def step(self, step: int, faults: list[Fault], meetings: Meetings) -> Iterator[None]:
         """Runs a step, yielding whenever the device waits for another rank's."""
@@ -97,13 +103,20 @@ class Rank:
             process.mark(step, begin, process.now)
         on_device = job.marks == "device"
         mark = device.launched.device_mark if on_device else (begin, process.now)
-        self.step_ns = self._ledger.add(step, mark, device.launched, on_device=on_device)
+        if self._is_recording:
+            self.step_ns = self._ledger.add(step, mark, device.launched, on_device=on_device)
+        else:
+            self._ledger.skip(device.launched)
         process.now += 4 * US
 
     def drain(self, until: int) -> Iterator[Write | TrueStep]:
         host = self._host_files
-        for writer in (*self._queues, *host.slices.values(), *host.dictionaries, *self._device_files.slices):
-            yield from writer.drain(until)
+        for queue in self._queues:
+            yield from queue.drain(until)
+        for host_writer in (*host.slices.values(), *host.dictionaries):
+            yield from host_writer.drain(until)
+        for device_writer in self._device_files.slices:
+            yield from device_writer.drain(until)
         yield from self._ledger.settle(until)
 
     def stop(self, next_step: int) -> Iterator[Write | TrueStep]:
@@ -133,11 +146,22 @@ class Rank:
         yield from control.summary(own + MS)
         self.stopped = at + 9 * MS
 
+    def _start_recording(self) -> list[Write]:
+        at, control = self.now, self._control
+        self._is_recording = True
+        self._pause()
+        return [*control.edge(at, start=True, on_device=True), *control.edge(at, start=True, on_device=False)]
+
+    def _pause(self) -> None:
+        """Lasts so long that clock skew moves no task to the other side of `start_info`."""
+        self._process.now += MS + grain(abs(self._job.skew_ns))
+
     def _launch_step(self, step: int) -> None:
         job, process = self._job, self._process
         ops = [COPY, *self._ops] if job.graph == "eager" else [COPY, execute(job)]
         begin = process.now
-        if job.mstx:
+        has_mstx = job.mstx and self._is_recording
+        if has_mstx:
             self._mstx_marks += 3
             span, point, host_only = range(self._mstx_marks - 2, self._mstx_marks + 1)
             ops = [trace(Tag.MSTX_RANGE, span), trace(Tag.MSTX_MARK, point), *ops, trace(Tag.MSTX_RANGE, span)]
@@ -145,7 +169,7 @@ class Rank:
             ops = [trace(Tag.STEP_START), *ops, trace(Tag.STEP_END)]
         for op in ops:
             process.run(op)
-        if job.mstx:
+        if has_mstx:
             self._runtime.mstx("batch ready", point, process.pid, begin + US, begin + US)
             self._runtime.mstx(_LONG_TEXT, host_only, process.pid, begin + 2 * US, begin + 2 * US)
             self._runtime.mstx(f"train {step}", span, process.pid, begin, process.now)

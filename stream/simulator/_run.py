@@ -34,8 +34,11 @@ def simulate(job: Job) -> Iterator[Write | TrueStep]:
         ranks = [
             Rank(job, rank, ops, window, _clock(job, rank, boot, opened), opened) for rank, ops in enumerate(programs)
         ]
-        pending: list[Write | TrueStep] = [write for rank in ranks for write in rank.start()]
-        first = 1 + window * (job.steps + job.gap_steps)
+        pending: list[Write | TrueStep] = [write for rank in ranks for write in rank.open()]
+        first = 1 + window * (job.wait_steps + job.warm_up_steps + job.steps)
+        if job.warm_up_steps:
+            _step(ranks, first - 1, [])
+            pending += [write for rank in ranks for write in rank.end_warm_up()]
         for step in range(first, first + job.steps):
             faults = [fault for fault in job.faults if fault.step == step]
             if job.fault_every and shortest and random.random() * job.fault_every < 1:
@@ -52,7 +55,7 @@ def simulate(job: Job) -> Iterator[Write | TrueStep]:
         for rank in ranks:
             pending += rank.stop(first + job.steps)
         yield from sorted(pending, key=_at)
-        opened = (max(rank.stopped for rank in ranks) + job.gap_steps * shortest) // US * US + US
+        opened = (max(rank.stopped for rank in ranks) + job.wait_steps * shortest) // US * US + US
 
 
 def _clock(job: Job, rank: int, boot: int, opened: int) -> Clock:

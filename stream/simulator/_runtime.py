@@ -8,7 +8,7 @@ from ._chips import CHIPS
 from ._clock import US, Clock
 from ._host_files import ACL, ALGORITHM, BFP16, HCCL, MODEL, NODE, RUNTIME, TX, HostFiles, name_hash
 from ._job import Job
-from ._program import FLIP, HIDDEN_SHAPE, MODEL_ID, Kind, Op, Tag, groups
+from ._program import FLIP, HIDDEN_SHAPE, MODEL_ID, Kind, Op, Tag, groups, ring_links
 from ._tasks import Task, TaskIds, Work, expansion, streams
 
 NO_CONTEXT = 0xFFFFFFFF
@@ -56,7 +56,7 @@ class Runtime:
             table = streams(job, graph=job.graph == "static")
             for text in (ALGORITHM, *HCCL_STEPS):
                 files.hash(text, at)
-            for name in ("dp", "pp") if job.collectives == "aicpu" else ("dp",):
+            for name in ("dp", "pp", *ring_links(job)) if job.collectives == "aicpu" else ("dp",):
                 group = self._groups[name]
                 place = (len(group.ranks), group.ranks.index(self._rank), self._rank)
                 used = (table[f"{name}/kfc"], 1, table[f"{name}/expanded"])

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from ._chips import CHIPS
 from ._job import Job
-from ._program import Op
+from ._program import Op, ring_links
 
 _STREAMS = {
     "compute": 2,
@@ -17,6 +17,7 @@ _STREAMS = {
     "pp/kfc": 11,
     "pp/expanded": 53,
 }
+_FIRST_RING_STREAM = 20
 _GRAPH_OFFSET = 100
 _BEYOND_NARROW = 4096
 
@@ -46,6 +47,9 @@ def expansion(job: Job) -> Literal["ffts", "tasks", "aicpu"]:
 def streams(job: Job, *, graph: bool = False) -> dict[str, int]:
     """Stream ids by name. A graph runs on streams of its own, except for those that the AI CPU fills."""
     table = dict(_STREAMS)
+    for place, link in enumerate(ring_links(job)):
+        for offset, role in enumerate(("", "/slave", "/kfc", "/expanded")):
+            table[f"{link}{role}"] = _FIRST_RING_STREAM + 4 * place + offset
     for name in table:
         if graph and not name.endswith("/expanded"):
             table[name] += _GRAPH_OFFSET

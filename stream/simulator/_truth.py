@@ -49,6 +49,10 @@ class Ledger:
         self._open.append((step, start, self._reached, launched))
         return self._reached - start
 
+    def skip(self, launched: Launched) -> None:
+        """Notes a step that is not recorded. The next one begins only when the device has finished it."""
+        self._reached = launched.last
+
     def settle(self, until: int) -> Iterator[TrueStep]:
         """The steps that end by `until`. Before that, a later step could still launch work that runs inside them."""
         while self._open and self._open[0][2] <= until:

@@ -7,7 +7,7 @@ Encoders append `(time, bytes)` to a writer's `records`, in any order. `drain(un
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from ._clock import MS
 from ._job import Write
@@ -18,12 +18,6 @@ OVERSHOOT = 24
 
 _Record = TypeVar("_Record", tuple[int, bytes], tuple[int, bytes, str])
 _time = itemgetter(0)
-
-
-class Writer(Protocol):
-    def drain(self, until: int) -> Iterator[Write]: ...
-
-    def close(self, at: int) -> Iterator[Write]: ...
 
 
 def _take(records: list[_Record], until: int) -> list[_Record]:
@@ -88,6 +82,8 @@ class DeviceSlices(_Slices):
 
     def __init__(self, stem: str, limit: int, number: Callable[[bytearray, int], None] | None = None) -> None:
         super().__init__(stem, limit)
+        self.discard_before = 0
+        """A slice that fills before this time is never written."""
         self._stamp = number
         self._count = 0
         self._held = bytearray()
@@ -105,7 +101,8 @@ class DeviceSlices(_Slices):
         burst = self._limit + OVERSHOOT
         while len(self._held) >= burst:
             at = taken[-1 - (len(self._held) - burst) // record_bytes][0]
-            yield from self._append(at, bytes(self._held[:burst]))
+            if at >= self.discard_before:
+                yield from self._append(at, bytes(self._held[:burst]))
             del self._held[:burst]
 
     def close(self, at: int) -> Iterator[Write]:
@@ -133,6 +130,9 @@ class FrameworkQueue:
         yield from self.drain(at)
         self._hold(_take(self.records, at))
         yield from self._empty(at, 1)
+
+    def discard(self, before: int) -> None:
+        _take(self.records, before)
 
     def _hold(self, records: list[tuple[int, bytes, str]]) -> None:
         self._queued += len(records)

@@ -1,6 +1,7 @@
 """The simulator keeps its promises, and the vendor's readers find in its files what it meant."""
 
 import json
+import re
 import struct
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -77,6 +78,51 @@ def test_device_slices_land_whole_and_cut_records():
     assert counters == [number % 16 for number in range(len(counters))]
 
 
+def joined(job, part):
+    return b"".join(write.data for write in writes_of(job, part) if not write.path.endswith(".done"))
+
+
+def test_a_warm_up_keeps_its_launches_and_loses_the_device_slices_that_fill():
+    whole = Job(stages=1, replicas=1, framework="torch", warm_up=True)
+    cut = replace(whole, slice_bytes=2048)
+    assert steps_of(cut) == steps_of(whole)
+    assert [step.step for step in steps_of(cut)] == [1, 2, 3, 4]
+
+    recording_began = writes_of(cut, "start_info")[0].at_ns
+    assert writes_of(cut, "task_track")[0].at_ns < recording_began < steps_of(cut)[0].start_ns
+    assert joined(cut, "task_track") == joined(whole, "task_track")
+    assert joined(cut, "op_range").count(b"DataLoader)") == 4
+
+    first = writes_of(cut, "stars_soc")[0]
+    assert first.path.endswith("slice_0")
+    assert first.at_ns >= recording_began
+    log, kept = joined(whole, "stars_soc"), joined(cut, "stars_soc")
+    assert log.endswith(kept)
+    assert len(log) - len(kept) == len(first.data)
+    assert len(kept) % 64
+
+
+@pytest.mark.parametrize(("gap_steps", "wait", "second"), [(0, 0, 4), (1, 0, 4), (3, 2, 6)])
+def test_a_warm_up_step_is_part_of_the_gap_between_windows(gap_steps, wait, second):
+    job = Job(framework="torch", warm_up=True, steps=2, windows=2, gap_steps=gap_steps)
+    assert [step.step for step in steps_of(job)] == [1, 2, second, second + 1]
+    schedule = json.loads(writes_of(job, "profiler_info")[0].data)["config"]["common_config"]["schedule"]
+    assert (schedule["wait"], schedule["warmup"], schedule["active"]) == (wait, 1, 2)
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_a_context_parallel_ring_is_communication_in_unlisted_groups(replicas):
+    job = Job(stages=1, replicas=replicas, framework="torch", context_parallel=True)
+    for ring, plain in zip(steps_of(job), steps_of(replace(job, context_parallel=False)), strict=True):
+        assert ring.bubble_ns == 0
+        assert ring.communication_ns > plain.communication_ns
+    pairs = set(re.findall(rb":group\d+_p2p_(\d)_(\d)\n", joined(job, "hash_dic")))
+    assert pairs == {tuple(sorted((b"%d" % rank, b"%d" % ((rank + 1) % replicas)))) for rank in range(replicas)}
+    metadata = writes_of(job, "profiler_metadata")[0].data
+    assert b"p2p" not in metadata
+    assert json.loads(metadata)["distributed_args"]["context_parallel_size"] == replicas
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_op_range_has_its_layout_and_its_bursts(name):
     layout = LAYOUTS[name]
@@ -110,6 +156,8 @@ def test_groups_are_known_only_at_stop():
         {"layout": "torch-6.0"},
         {"chip": "910a", "collectives": "mc2"},
         {"flat": True},
+        {"warm_up": True},
+        {"context_parallel": True},
         {"faults": (Fault(1, 4, "slow", MS),)},
         {"stages": 1, "faults": (Fault(1, 0, "bubble", MS),)},
     ],
