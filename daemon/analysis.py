@@ -20,7 +20,7 @@ from .errors import CaptureError
 from .reading.finalize import finalize
 from .reading.reader import Reading
 from .reading.tail import Rewritten, survey
-from .system.disk import MB, require_room
+from .system.disk import require_space
 from .system.safe_text import printable
 
 OnProgress = Callable[[str, int, int | None], None]  # what is being done, how much of it, and out of how much
@@ -104,8 +104,8 @@ class Analysis:
                 self._on_progress(doing, *amounts())
 
     def _write(self, manifest: Manifest, output: Path) -> Path:
-        floor = round(self.reading.config.min_free_mb * MB)
-        with closing(finalize(self.reading, manifest, output, lambda _: require_room(output, floor))) as writing:
+        floor = self.reading.config.command_min_free_mb
+        with closing(finalize(self.reading, manifest, output, lambda _: require_space(output, floor))) as writing:
             while True:
                 try:
                     next(writing)

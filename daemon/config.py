@@ -10,20 +10,62 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from .config_types import Level, Megabytes, Seconds, Text
 from .errors import ConfigError as ConfigError
-from .history.settings import HistorySettings
-from .trigger.settings import TriggerSettings
 
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_LISTEN = "127.0.0.1:19817"
 SERVICE_STATE = Path("/var/lib/stepwatch")
+TRIGGER_FILE = "profiler_config.json"
+MAX_STEPS = 10_000  # in one window that a trigger asks for
+COMMAND_MIN_FREE_MB = 256
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Level = Annotated[int, Meta(ge=0, le=2)]
+Megabytes = Annotated[float, Meta(gt=0, le=10**12)]
+Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class Watch(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     path: Text
     run: Text | None = None
+
+
+class HistorySettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+    """The [history] section. docs/history.md describes each key."""
+
+    path: Text | None = None
+    kernels: bool = False
+    flush_seconds: Seconds = 120
+    queue_mb: Megabytes = 1000
+    readers: Literal["owner", "group", "all"] = "owner"
+
+
+class TriggerSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+    """One [[trigger]] section, for one job. docs/capture-on-demand.md describes each key."""
+
+    path: Text
+    run: Text | None = None
+    every_minutes: Annotated[float, Meta(gt=0, le=10**6)] | None = None
+    steps: Steps = 5
+    level: Level | None = None
+    after_spike: bool = False
+    spike_steps: Steps | None = None
+    spike_level: Level | None = None
+    budget_percent: Annotated[float, Meta(ge=0.0001, le=100)] = 1
+    step_seconds: Annotated[float, Meta(ge=0.0001, le=10**5)] | None = None
+    poll_seconds: Annotated[float, Meta(gt=0, le=3600)] = 2
+
+    @property
+    def file(self) -> Path:
+        """`path` names the file, or its folder."""
+        path = Path(os.path.abspath(self.path))
+        return path if path.name == TRIGGER_FILE else path / TRIGGER_FILE
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.every_minutes or self.after_spike)
 
 
 class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
@@ -44,7 +86,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     indent: bool = False
     max_trace_mb: Annotated[float, Meta(gt=0, le=10**9)] = 500
     workers: tuple[Text, ...] = ()
-    min_free_mb: Annotated[float, Meta(ge=0, le=10**12)] = 256
+    min_free_mb: Annotated[float, Meta(ge=0, le=10**12)] | None = None  # None: a tenth of each file system
     quota_mb: Megabytes | None = None
     keep_days: Annotated[float, Meta(gt=0, le=10**6)] | None = None
     keep_mb: Megabytes | None = None
@@ -74,6 +116,11 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     @property
     def output_folder(self) -> Path:
         return Path(self.output or self.state_folder / "output").resolve()
+
+    @property
+    def command_min_free_mb(self) -> float:
+        """The floor for a one-off command. The user asked for its result, so it works on a disk that is 92% full."""
+        return COMMAND_MIN_FREE_MB if self.min_free_mb is None else self.min_free_mb
 
     def run_of(self, folder: Path) -> str | None:
         """The run that is named for the nearest watched folder around this one."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import msgspec
 
 from .config import Config, ConfigError
-from .server.access import publish
 from .server.routes import Server
 from .server.tls import identity_of
+from .server.token import publish
 from .system.safe_text import describe
 
 log = logging.getLogger(__name__)

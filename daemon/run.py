@@ -15,9 +15,9 @@ from .history.recorder import history_folder
 from .live.loop import Service
 from .live.state_db import StateFile, locked
 from .reload import reload
-from .server.access import TOKEN, announced, own_token, publish
 from .server.routes import Server, serving
 from .server.tls import identity_of
+from .server.token import TOKEN, announced, own_token, publish
 from .system.logs import logging_to_stderr
 from .system.sd_notify import Notifier
 from .trigger.manager import Triggers

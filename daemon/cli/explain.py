@@ -41,7 +41,7 @@ def explain(
     """Say why steps were slow, and give advice: for the captures under each PATH, or else for a running daemon."""
     from ...stream.costs.pipeline import Shape
     from ..commands import explain as work
-    from ..server.access import Client
+    from ..server.client import Client
 
     if advice and traces:
         raise click.UsageError("--traces writes the traces of spikes, which --advice leaves out")

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from ..history.settings import HistorySettings
+from ..config import HistorySettings
 from ._options import EXISTING, FOLDER, config_from, config_option, counter_mhz_option, explained
 from ._signals import end_as_at_ctrl_c
 

@@ -12,7 +12,7 @@ from ._options import config_from, daemon_options, explained
 def status(file: Path | None, state: str | None, watch: bool) -> None:
     """Show a running daemon's series and captures."""
     from ..commands.status import show_status
-    from ..server.access import Client
+    from ..server.client import Client
 
     with explained(), suppress(KeyboardInterrupt):
         show_status(Client(config_from(file, state=state).running_state_folder), watch)

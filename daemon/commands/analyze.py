@@ -51,7 +51,7 @@ def analyze_paths(
         lambda source: _analyze(source, config, output, as_json, jobs if len(sources) == 1 else 1),
         sources,
         jobs,
-        rivalry=lambda source: wanted_folder(source, config),
+        group=lambda source: wanted_folder(source, config) if output else None,
     ) as results:
         return all([all_found, *map(_print, sources, results)])
 

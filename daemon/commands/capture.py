@@ -8,14 +8,13 @@ from pathlib import Path
 
 import click
 
-from ..config import Config, ConfigError
-from ..server.access import Client
+from ..config import Config, ConfigError, TriggerSettings
+from ..server.client import Client
 from ..system.safe_text import describe, printable, text_of
 from ..trigger.job import REPLACED, SERVED, Job
 from ..trigger.observed_windows import ApiSight, DiskSight, WindowSource
 from ..trigger.request_file import RequestFile
 from ..trigger.saved_state import COMMAND, OTHER, Memory, recall
-from ..trigger.settings import TriggerSettings
 from ..trigger.step_estimate import Aim
 
 LOOK_SECONDS = 0.5

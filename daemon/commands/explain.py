@@ -23,7 +23,7 @@ from ..config import Config
 from ..discovery.names import window_order
 from ..discovery.sources import require_outside_captures
 from ..reading.offline_spikes import SpikeFinder
-from ..server.access import Client
+from ..server.client import Client
 from ..system.disk import replacing
 from ..system.safe_text import describe, printable
 from .advice_report import advice_text

@@ -8,10 +8,11 @@ import msgspec
 
 from ...exporters.manifest import Manifest
 from ..analysis import Analysis, find_captures
-from ..discovery.own_output import MANIFEST, SCRATCH_PREFIX, is_own_output
+from ..discovery.own_output import MANIFEST, is_own_output
 from ..discovery.paths import OUTPUT
 from ..discovery.sources import Source
 from ..errors import CaptureError
+from ..system.disk import SCRATCH_PREFIX
 from .analyze import sources_under
 
 

@@ -14,10 +14,10 @@ from ...stream.replay_timing import AT_STOP, Pacer
 from ..analysis import find_captures
 from ..config import ConfigError
 from ..discovery.not_found_message import none_found
-from ..discovery.paths import open_plain
 from ..discovery.sources import Source, require_outside_captures
 from ..errors import CaptureError
 from ..reading.tail import CHUNK_BYTES, Tail
+from ..system.safe_open import open_plain
 
 
 class _Write(NamedTuple):

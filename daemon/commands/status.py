@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ..server.access import Client
+from ..server.client import Client
 from ..system.safe_text import printable
 from . import terminal
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...stream.formats.common.unzip import is_zipped
-from .paths import head_of
+from ..system.disk import SCRATCH_PREFIX
+from ..system.safe_open import head_of
 
 MANIFEST = "manifest.json"
 OLD = "old"  # in a scratch folder: what is being replaced
-SCRATCH_PREFIX = ".writing-"
 _MERGED = re.compile(rb'"labels":"[^"]*(reference clock|clock within [0-9]+ us|clock not aligned)"')
 
 

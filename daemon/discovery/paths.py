@@ -1,9 +1,7 @@
 """Where a capture keeps its files. No symbolic link is followed."""
 
-import errno
 import os
 import re
-import stat
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -79,29 +77,3 @@ def is_input(name: str) -> bool:
 def rank_in_path(name: str) -> int | None:
     results = RESULTS.match(name)
     return int(results["rank"]) if results and results["rank"] else rank_of(name)
-
-
-def open_plain(path: Path) -> int:
-    """Opens a file of a capture, at a path without links. We may be able to read every file, and its owner is not.
-
-    O_PATH opens nothing, so a FIFO or a device is looked at and never touched.
-    """
-    handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    try:
-        status, place = os.fstat(handle), f"/proc/self/fd/{handle}"
-        if not stat.S_ISREG(status.st_mode):
-            raise PermissionError(0, "it is not a plain file", str(path))
-        if (real := os.readlink(place)) != str(path):
-            if not os.path.lexists(path) or real == f"{path} (deleted)":
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-            raise PermissionError(0, "a folder above it is a symbolic link", str(path))
-        if status.st_nlink > 1 and status.st_uid != os.lstat(path.parent).st_uid:
-            raise PermissionError(0, "it is a hard link to another user's file", str(path))
-        return os.open(place, os.O_RDONLY | os.O_NONBLOCK)
-    finally:
-        os.close(handle)
-
-
-def head_of(path: Path, size: int) -> bytes:
-    with open(open_plain(path), "rb", buffering=0) as file:
-        return file.read(size)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ...stream.formats.common.unzip import is_zipped, plain_name
-from .paths import head_of
+from ..system.safe_open import head_of
 
 HEAD_BYTES = 32 << 10
 MAX_OPENED = 4096  # a folder with more JSON files is a dataset

@@ -9,8 +9,8 @@ import msgspec
 
 from ...stream.formats.common.documents import MAX_DOCUMENT_BYTES
 from ...stream.formats.msprof.control import Info
+from ..system.safe_open import head_of
 from .names import named
-from .paths import head_of
 from .sources import Source
 
 

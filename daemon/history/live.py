@@ -14,7 +14,7 @@ from ..config import Config
 from ..reading.offline_spikes import SpikeFinder
 from ..reading.reader import Reading
 from ..reading.updates import CaptureUpdate
-from ..system.disk import MB, NoRoom, require_room
+from ..system.disk import MB, NoSpace, require_space
 from ..system.safe_text import describe
 from .partitions import STEPS
 from .recorder import Recorder, history_folder
@@ -76,10 +76,10 @@ class LiveHistory:
                 self._require_room()
                 for _ in self._recorder.queue_kernels(reading, reading.rank_info, device, first):
                     yield
-                    require_room(self.config.state_folder, round(self.config.min_free_mb * MB))
-            except (NoRoom, sqlite3.Error) as error:
+                    require_space(self.config.state_folder, self.config.min_free_mb)
+            except (NoSpace, sqlite3.Error) as error:
                 if is_whole(timeline):
-                    raise NoRoom(0, f"its kernels wait for room in the history's queue: {describe(error)}") from None
+                    raise NoSpace(0, f"its kernels wait for room in the history's queue: {describe(error)}") from None
                 return
             done[device] = -1 if is_whole(timeline) else known
 
@@ -101,9 +101,9 @@ class LiveHistory:
 
     def _require_room(self) -> None:
         assert self.config.history
-        require_room(self.config.state_folder, round(self.config.min_free_mb * MB))
+        require_space(self.config.state_folder, self.config.min_free_mb)
         if self._recorder.kernels.bytes > self.config.history.queue_mb * MB:
-            raise NoRoom(0, "it holds more than queue_mb")
+            raise NoSpace(0, "it holds more than queue_mb")
 
     def _has_flushed(self) -> bool:
         if self._flusher:

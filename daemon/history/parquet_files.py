@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...stream.columns.rows import NEVER, NO_TIME, Array
-from ..system.disk import require_room, sync
+from ..system.disk import require_space, sync
 from ..version import VERSION
 from .partitions import Partition
 from .schema import FORMAT_VERSION, KINDS, Kind
@@ -38,7 +38,7 @@ _MODES = {"owner": 0o700, "group": 0o750, "all": 0o755}
 
 
 class Files:
-    def __init__(self, root: Path, readers: str, floor: int) -> None:
+    def __init__(self, root: Path, readers: str, floor: float | None) -> None:
         self.root, self._mode, self._floor = root, _MODES[readers], floor
 
     def add(self, partition: Partition, rows: pa.Table) -> int:
@@ -87,7 +87,7 @@ class Files:
     def _write(self, partition: Partition, path: Path, rows: pa.Table, without: Mapping[int, Array] | None) -> None:
         """`without` is None for a new file, and else the rows to leave out of each of its groups."""
         kind = KINDS[partition.table]
-        require_room(path.parent, self._floor + FULL_BYTES * bool(self._floor))
+        require_space(path.parent, self._floor, 0 if self._floor == 0 else FULL_BYTES)
         # Readers pass over this name, and what a kill leaves of it goes at the next try.
         scratch = path.with_name(f".{partition.worker}.writing")
         scratch.unlink(missing_ok=True)

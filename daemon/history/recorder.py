@@ -21,7 +21,6 @@ from ..config import Config, ConfigError
 from ..discovery.sources import require_outside_captures
 from ..reading.reader import Reading
 from ..reading.updates import CaptureUpdate
-from ..system.disk import MB
 from ..system.safe_text import describe, text_of
 from .partitions import DAY_NS, KERNELS, SPIKES, STEPS, Partition
 from .queue import Batch, Queue
@@ -125,7 +124,7 @@ class Recorder:
         from .schema import KINDS, of_records, unpacked
 
         assert config.history
-        files = Files(history_folder(config), config.history.readers, round(config.min_free_mb * MB))
+        files = Files(history_folder(config), config.history.readers, config.min_free_mb)
         added, errors = dict.fromkeys(KINDS, 0), []
         for queue in (self.steps, self.kernels):
             for partition, left in queue.partitions().items():

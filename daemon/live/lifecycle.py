@@ -27,7 +27,7 @@ from ..discovery.sources import Source
 from ..reading.finalize import finalize
 from ..reading.reader import Reading, shaping_settings
 from ..reading.tail import Rewritten, Signature, survey
-from ..system.disk import is_lack_of_room
+from ..system.disk import is_out_of_space
 from ..system.safe_text import describe, text_of
 from .counting import Counting
 from .retention import Outputs
@@ -331,7 +331,7 @@ class Capture:
                     reading, manifest, self._config.output_folder, self._require_room, outputs.scratch_prefix
                 )
             except OSError as error:
-                if not is_lack_of_room(error):
+                if not is_out_of_space(error):
                     raise
                 log.warning("%s: its final files wait for room: %s", self.source.folder, describe(error))
                 self._summary = self._summary | {

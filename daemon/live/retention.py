@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import Config
-from ..discovery.own_output import MANIFEST, OLD, SCRATCH_PREFIX, is_own_output
+from ..discovery.own_output import MANIFEST, OLD, is_own_output
 from ..discovery.paths import listing
-from ..system.disk import MB, NoRoom, bytes_under, require_room
+from ..system.disk import MB, SCRATCH_PREFIX, NoSpace, bytes_under, require_space
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +55,14 @@ class Outputs:
     def require_room(self, made: int = 0, needed: int = 0) -> None:
         """For final files of which `made` bytes are on the disk already, and `needed` are to come."""
         config = self.config
-        require_room(config.output_folder, round(config.min_free_mb * MB) + needed)
+        require_space(config.output_folder, config.min_free_mb, needed)
         if config.quota_mb is not None and self._used() + self._spooled() + made + needed > config.quota_mb * MB:
-            raise NoRoom(errno.EDQUOT, f"it would pass quota_mb, {config.quota_mb:g} MB", str(config.output_folder))
+            raise NoSpace(errno.EDQUOT, f"it would pass quota_mb, {config.quota_mb:g} MB", str(config.output_folder))
 
     def has_room(self, needed: int) -> bool:
         try:
             self.require_room(needed=needed)
-        except NoRoom:
+        except NoSpace:
             return False
         return True
 

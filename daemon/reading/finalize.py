@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -18,13 +19,11 @@ from ...exporters.writing.output import Output
 from ...stream.formats.common.unzip import is_zipped, plain_name
 from ..config import Config, ConfigError
 from ..discovery.names import named
-from ..discovery.own_output import MANIFEST, OLD, SCRATCH_PREFIX
+from ..discovery.own_output import MANIFEST, OLD
 from ..discovery.sources import Source, require_outside_captures
 from ..errors import CaptureError
-from ..system.disk import bytes_under, sync
-from ..system.process_pool import wait_for_rivals
+from ..system.disk import SCRATCH_PREFIX, bytes_under, create_uncached, sync
 from ..system.safe_text import text_of
-from ..system.uncached import create_uncached
 from .output_options import options_of
 from .reader import Reading
 
@@ -71,7 +70,6 @@ def finalize(
         require_room(bytes_under(folder))
         yield from _in_background(lambda: _seal(folder))
         # Another capture of this name may have been written in the meantime.
-        wait_for_rivals()
         target, earlier = _place(parent, manifest, reading)
         if earlier is not None:
             (scratch / OLD).mkdir()
@@ -86,7 +84,7 @@ def finalize(
 def wanted_folder(source: Source, config: Config) -> tuple[str, str]:
     """The same for all captures that might ask for one folder, with or without a number after its name."""
     run = named(source, config.run_of(source.folder)).run
-    return _folder_name(run).casefold(), _folder_name(text_of(source.name)).casefold().rstrip("-0123456789")
+    return _folder_name(run).casefold(), re.sub(r"(-[0-9]+)+$", "", _folder_name(text_of(source.name)).casefold())
 
 
 @lru_cache(16)

@@ -16,12 +16,13 @@ from ...stream.results import Finished, Step, Tally
 from ...stream.store.problems import Damage
 from ..config import Config
 from ..discovery.names import has_successor, named
-from ..discovery.paths import head_of, rank_in_path
+from ..discovery.paths import rank_in_path
 from ..discovery.sources import Source
 from ..system.clock import SYSTEM_CLOCK, Clock
-from ..system.disk import SpoolFiles
 from ..system.malloc import keep_freed_memory
+from ..system.safe_open import head_of
 from ..system.safe_text import text_of
+from ..system.spool_files import SpoolFiles
 from ..version import VERSION
 from .tail import CHUNK_BYTES, Tail
 from .updates import CaptureUpdate

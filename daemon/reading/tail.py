@@ -13,8 +13,9 @@ from ...stream.formats import registry
 from ...stream.formats.file_format import Content
 from ...stream.formats.framework import reader as framework
 from ...stream.formats.msprof import reader as msprof
-from ..discovery.paths import head_of, is_input, listing, listing_time, open_plain
+from ..discovery.paths import is_input, listing, listing_time
 from ..discovery.sources import Source
+from ..system.safe_open import head_of, open_plain
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64

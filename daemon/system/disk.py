@@ -1,32 +1,45 @@
-"""The disk may be the training job's too, so we stop before it is full."""
+"""Writing to a disk that belongs to the training job: we leave space free, and keep out of its page cache."""
 
 import errno
+import io
 import os
-import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
-
-from ..discovery.own_output import SCRATCH_PREFIX
+from typing import IO, Any
 
 MB = 10**6
-SPOOL_MEMORY_BYTES = 256 << 10  # for each file: a short window never touches the disk
-SPOOL_SHARE = 0.25  # of the floor: metrics go on after final files have begun to wait
+SCRATCH_PREFIX = ".writing-"  # of files and folders that are not whole yet
+FLOOR_SHARE = 0.1  # of the file system's size
+LEAST_FLOOR, MOST_FLOOR = 256 * MB, 100_000 * MB
+RELEASE_BYTES = 8 << 20
 
 
-class NoRoom(OSError):
-    pass
+class NoSpace(OSError):
+    """The disk is not full yet, but a write would pass one of our own limits."""
 
 
-def is_lack_of_room(error: Exception) -> bool:
+def is_out_of_space(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def require_room(folder: Path, floor: int) -> None:
-    status = os.statvfs(next(each for each in (folder, *folder.parents) if each.exists()))
-    if status.f_blocks and status.f_bavail * status.f_frsize < floor:
-        raise NoRoom(errno.ENOSPC, f"less than {floor / MB:.0f} MB is free", str(folder))
+def floor_bytes(size: int, min_free_mb: float | None) -> int:
+    """How many bytes must stay free on a file system of this size. None stands for the daemon's default."""
+    if min_free_mb is not None:
+        return round(min_free_mb * MB)
+    return min(max(round(size * FLOOR_SHARE), LEAST_FLOOR), MOST_FLOOR)
+
+
+def require_space(folder: Path, min_free_mb: float | None, needed: int = 0) -> None:
+    """Raises NoSpace if writing `needed` bytes would leave less than the floor. The folder need not exist yet."""
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    status = os.statvfs(nearest)
+    size, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
+    wanted = floor_bytes(size, min_free_mb) + needed
+    # Some network and FUSE file systems report no size at all.
+    if size and free < wanted:
+        raise NoSpace(errno.ENOSPC, f"less than {wanted / MB:.0f} MB is free", str(folder))
 
 
 def bytes_under(folder: Path) -> int:
@@ -42,42 +55,50 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that only its owner can read. It takes its name if the block ends well."""
+def replacing(path: Path, mode: int = 0o600, scratch_name: str | None = None) -> Iterator[IO[bytes]]:
+    """Writes a file atomically: it replaces `path` only if the block ends without an error.
+
+    A caller that is the only writer should give a fixed `scratch_name`. Its next write then removes what a kill left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, scratch = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=path.parent)
+    scratch = path.with_name(scratch_name or SCRATCH_PREFIX + os.urandom(8).hex())
+    scratch.unlink(missing_ok=True)
+    descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
+        os.fchmod(descriptor, mode)  # whatever the umask is
+        # The caller may close the file, for example through a wrapper.
         with open(descriptor, "wb", closefd=False) as file:
             yield file
         os.fsync(descriptor)
-        os.replace(scratch, path)
+        scratch.replace(path)
     finally:
         os.close(descriptor)
-        Path(scratch).unlink(missing_ok=True)
+        scratch.unlink(missing_ok=True)
 
 
-class SpoolFiles(ExitStack):
-    """Nameless files, so that not even a kill leaves any behind."""
+def create_uncached(path: Path) -> io.BufferedWriter:
+    """A new file that does not stay in the page cache, where a gigabyte of trace would push the job's data out."""
+    return io.BufferedWriter(_UncachedFile(path, "w"))
 
-    def __init__(self, folder: Path | None, min_free_mb: float) -> None:
-        super().__init__()
-        self.folder = folder or Path(tempfile.gettempdir())
-        self._floor = round(min_free_mb * MB * SPOOL_SHARE)
-        self._files: list[IO[bytes]] = []
 
-    def new(self) -> IO[bytes]:
-        file = tempfile.SpooledTemporaryFile(SPOOL_MEMORY_BYTES, dir=str(self.folder))  # noqa: SIM115
-        self._files.append(self.enter_context(file))
-        return file
+class _UncachedFile(io.FileIO):
+    _cached_bytes = 0
+    _releasing: threading.Thread | None = None
 
-    def _on_disk(self) -> list[IO[bytes]]:
-        # One that is still in memory has no name, and asking for its descriptor would move it to the disk.
-        return [file for file in self._files if not file.closed and file.name is not None]
+    def write(self, data: Any, /) -> int:
+        written = super().write(data)
+        self._cached_bytes += written
+        is_releasing = self._releasing is not None and self._releasing.is_alive()
+        if self._cached_bytes > RELEASE_BYTES and not is_releasing:
+            self._cached_bytes = 0
+            # The call blocks on a slow disk, so it runs in a thread.
+            self._releasing = threading.Thread(target=_release_pages, args=[os.dup(self.fileno())])
+            self._releasing.start()
+        return written
 
-    @property
-    def bytes_on_disk(self) -> int:
-        return sum(os.fstat(file.fileno()).st_size for file in self._on_disk())
 
-    def require_room(self) -> None:
-        if self._on_disk():
-            require_room(self.folder, self._floor)
+def _release_pages(descriptor: int) -> None:
+    """Starts writing out the new pages, and drops those that are already on the disk."""
+    with suppress(OSError):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.close(descriptor)

@@ -1,7 +1,7 @@
-"""Works on many captures at once in forked processes, and gives the results in the order of a serial run.
+"""Works on many items at once in forked processes, and gives the results in the order of a serial run.
 
-Work and items may be anything, closures included; results and errors must pickle. With one job or one item, the work
-is done in this process. Results that come before their turn wait here up to HELD_BYTES, and then their workers wait.
+The work and the items may be anything, closures included; results and errors must pickle. With one job or one item,
+the work is done in this process. Early results are buffered up to BUFFER_BYTES, and then their workers wait.
 
 The standard pools do not fit: there, one worker's death fails or hangs all items, and no result can come in parts.
 """
@@ -17,9 +17,11 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from heapq import heappop, heappush
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
+from ..errors import PlaceError
 from .cores import spare_cores
 
 if TYPE_CHECKING:
@@ -29,18 +31,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-HELD_BYTES = 32 << 20
+BUFFER_BYTES = 32 << 20
 STOP_SECONDS = 5  # for a worker to remove its half-written files
-RIVAL_SECONDS = 0.002
 _PART, _END = b"p", b"e"  # a message's first byte. An end holds the error, or None
-_IS_DONE, _IS_AWAITED = 1, 2
 _PR_SET_PDEATHSIG = 1
 
-# In a worker: every item's flags, the place of the item at hand, and those of its rivals.
-_at_hand: tuple[mmap.mmap, int, Iterable[int]] | None = None
+# In a worker: the flags that say which items the parent has reached, and the index of the worker's own item.
+_current: tuple[mmap.mmap, int] | None = None
 
 
-class WorkerDied(OSError):
+class WorkerDied(PlaceError):
     pass
 
 
@@ -48,7 +48,7 @@ class WorkerDied(OSError):
 def map_in_order(
     work: Callable[[T], R], items: Sequence[T], jobs: int | None = None
 ) -> Iterator[Iterator[R | OSError]]:
-    """Each item's result, or the OSError that ended its work. Leaving the block ends the workers."""
+    """Gives each item's result, or the OSError that ended its work. Leaving the block ends the workers."""
 
     def outcome(parts: Iterator[R]) -> R | OSError:
         try:
@@ -66,113 +66,119 @@ def stream_in_order(
     work: Callable[[T], Iterable[R]],
     items: Sequence[T],
     jobs: int | None = None,
-    rivalry: Callable[[T], Hashable] = lambda _: None,
+    group: Callable[[T], Hashable | None] = lambda _: None,
 ) -> Iterator[Iterator[Iterator[R]]]:
-    """For each item, what its work yields and then raises. Take each to its end before the next.
+    """Gives an iterator for each item, which yields and raises what the work did. Exhaust each before the next.
 
-    Items with the same `rivalry` are rivals: see `wait_for_rivals`.
+    Items of one `group` are worked on one after the other, in order. None stands for no group.
     """
     jobs = 1 if len(items) < 2 else jobs or spare_cores()
     if jobs == 1:
         yield (iter(work(item)) for item in items)
         return
-    with closing(_Pool(work, items, jobs, rivalry)) as pool:
+    with closing(_Pool(work, items, jobs, list(map(group, items)))) as pool:
         yield map(pool.parts_of, range(len(items)))
 
 
-def wait_for_rivals() -> None:
-    """Waits until the earlier rivals of the item at hand are done, so that what follows goes as in a serial run."""
-    if _at_hand:
-        flags, _, rivals = _at_hand
-        for place in rivals:
-            while not flags[place] & _IS_DONE:
-                time.sleep(RIVAL_SECONDS)
-
-
 def is_awaited() -> bool:
-    """Whether all earlier items' results have been taken, so that the work may draw on the terminal."""
-    return not _at_hand or bool(_at_hand[0][_at_hand[1]] & _IS_AWAITED)
+    """Whether the results of all earlier items have been taken, so that the work may draw on the terminal."""
+    if _current is None:
+        return True
+    awaited, index = _current
+    return bool(awaited[index])
 
 
 class _Pool(Generic[T, R]):
     def __init__(
-        self, work: Callable[[T], Iterable[R]], items: Sequence[T], jobs: int, rivalry: Callable[[T], Hashable]
+        self, work: Callable[[T], Iterable[R]], items: Sequence[T], jobs: int, groups: list[Hashable | None]
     ) -> None:
         self._work, self._items, self._jobs = work, items, jobs
-        self._rivalries = list(map(rivalry, items))
-        self._flags = mmap.mmap(-1, len(items))  # shared with the workers, which only read it
-        self._unbegun = deque(range(len(items)))
+        self._awaited = mmap.mmap(-1, len(items))  # shared with the workers, which only read it
+        self._ready: list[int] = []  # a heap of the items that may start
+        self._next_in_group: dict[int, int] = {}
+        last_in_group: dict[Hashable, int] = {}
+        for index, group in enumerate(groups):
+            if group in last_in_group:
+                self._next_in_group[last_in_group[group]] = index
+            else:
+                self._ready.append(index)
+            if group is not None:
+                last_in_group[group] = index
         self._workers: dict[Connection, BaseProcess] = {}
         self._busy: dict[Connection, int] = {}
-        self._held: defaultdict[int, deque[bytes]] = defaultdict(deque)
-        self._held_bytes = 0
+        self._buffered: defaultdict[int, deque[bytes]] = defaultdict(deque)
+        self._buffered_bytes = 0
 
     def close(self) -> None:
         for worker in self._workers.values():
             worker.terminate()
         deadline = time.monotonic() + STOP_SECONDS
         for pipe, worker in self._workers.items():
+            pipe.close()
             worker.join(max(0, deadline - time.monotonic()))
             worker.kill()
-            pipe.close()
 
-    def parts_of(self, place: int) -> Iterator[R]:
-        self._flags[place] |= _IS_AWAITED
+    def parts_of(self, index: int) -> Iterator[R]:
+        self._awaited[index] = True
         while True:
-            while not self._held[place]:
-                self._receive(place)
-            message = self._held[place].popleft()
-            self._held_bytes -= len(message)
+            while not self._buffered[index]:
+                self._receive(index)
+            message = self._buffered[index].popleft()
+            self._buffered_bytes -= len(message)
             content = pickle.loads(memoryview(message)[1:])
             if message.startswith(_END):
-                del self._held[place]
+                del self._buffered[index]
                 if content:
                     raise content
                 return
             yield content
 
+    def _may_go_on(self, index: int, awaited: int) -> bool:
+        return index == awaited or self._buffered_bytes < BUFFER_BYTES
+
     def _receive(self, awaited: int) -> None:
         from multiprocessing.connection import wait
 
         self._hand_out(awaited)
-        pipes = [pipe for pipe, place in self._busy.items() if place == awaited or self._held_bytes < HELD_BYTES]
-        for pipe in filter(set(wait(pipes)).__contains__, pipes):
-            if (place := self._busy[pipe]) != awaited and self._held_bytes >= HELD_BYTES:
+        pipes = [pipe for pipe, index in self._busy.items() if self._may_go_on(index, awaited)]
+        readable = set(wait(pipes))
+        for pipe in pipes:
+            index = self._busy[pipe]
+            if pipe not in readable or not self._may_go_on(index, awaited):
                 continue
             try:
                 message = pipe.recv_bytes()
             except (EOFError, OSError):
-                message = _END + pickle.dumps(self._bury(pipe))
-            self._held[place].append(message)
-            self._held_bytes += len(message)
+                message = _END + pickle.dumps(self._reap(pipe))
+            self._buffered[index].append(message)
+            self._buffered_bytes += len(message)
             if message.startswith(_END):
-                self._flags[place] |= _IS_DONE
                 del self._busy[pipe]
+                if index in self._next_in_group:
+                    heappush(self._ready, self._next_in_group.pop(index))
         self._hand_out(awaited)
 
     def _hand_out(self, awaited: int) -> None:
-        while self._unbegun and len(self._busy) < self._jobs:
-            if self._held_bytes >= HELD_BYTES and self._unbegun[0] > awaited:
-                return
+        while self._ready and len(self._busy) < self._jobs and self._may_go_on(self._ready[0], awaited):
+            idle = next((pipe for pipe in self._workers if pipe not in self._busy), None)
             try:
-                pipe = next((each for each in self._workers if each not in self._busy), None) or self._start()
+                pipe = idle or self._start()
             except OSError:
                 if not self._busy:
                     raise
                 self._jobs = len(self._busy)  # the system allows no more processes or files
                 return
-            place = self._busy[pipe] = self._unbegun.popleft()
-            rivals = [each for each in self._busy.values() if each < place]
-            with suppress(OSError):  # its death shows when it is listened to
-                pipe.send((place, [each for each in rivals if self._rivalries[each] == self._rivalries[place]]))
+            self._busy[pipe] = heappop(self._ready)
+            with suppress(OSError):  # if the worker has died, the next read shows it
+                pipe.send(self._busy[pipe])
 
     def _start(self) -> "Connection":
         from multiprocessing import get_context
 
         context = get_context("fork")
         ours, theirs = context.Pipe()
-        worker = context.Process(target=self._serve, args=(theirs, os.getpid()), daemon=True)
-        # Ctrl-C reaches the whole process group. The worker stays deaf to it, and is ended by us.
+        worker = context.Process(target=self._serve, args=(theirs, ours, os.getpid()), daemon=True)
+        # Ctrl-C reaches the whole process group. The worker keeps it blocked, and we end the worker ourselves.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             with theirs:
@@ -182,35 +188,52 @@ class _Pool(Generic[T, R]):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return ours
 
-    def _bury(self, pipe: "Connection") -> WorkerDied:
+    def _reap(self, pipe: "Connection") -> WorkerDied:
         pipe.close()
-        (worker := self._workers.pop(pipe)).join()
+        worker = self._workers.pop(pipe)
+        worker.join()
         code = worker.exitcode or 0
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        hint = "; if memory ran out, try fewer --jobs" * (code == -signal.SIGKILL)
-        return WorkerDied(0, f"the process that read it died ({cause}){hint}")
+        hint = "; if memory ran out, try fewer --jobs" if code == -signal.SIGKILL else ""
+        return WorkerDied(f"the process that read it died ({cause}){hint}")
 
-    def _serve(self, pipe: "Connection", parent: int) -> None:
-        global _at_hand
+    def _serve(self, pipe: "Connection", parents_end: "Connection", parent: int) -> None:
+        """A worker's whole life."""
+        global _current
+        # The fork copied the parent's ends of the pipes. While a copy is open, no worker sees the parent's end close.
+        for inherited in (parents_end, *self._workers):
+            inherited.close()
         _become_worker(parent)
-        while True:
-            place, rivals = pipe.recv()
-            _at_hand, failure = (self._flags, place, rivals), None
-            try:
-                for part in self._work(self._items[place]):
-                    pipe.send_bytes(_PART + pickle.dumps(part))
-            except Exception as error:
-                error.add_note(f"In the worker process:\n{traceback.format_exc()}")
-                failure = error
-            pipe.send_bytes(_END + pickle.dumps(failure))
+        with suppress(EOFError, ConnectionError):
+            while True:
+                index = pipe.recv()
+                _current = self._awaited, index
+                failure = None
+                try:
+                    for part in self._work(self._items[index]):
+                        pipe.send_bytes(_PART + pickle.dumps(part))
+                except Exception as error:
+                    error.add_note(f"In the worker process:\n{traceback.format_exc()}")
+                    failure = error
+                pipe.send_bytes(_END + pickle.dumps(failure))
 
 
 def _become_worker(parent: int) -> None:
-    """It ends with its parent, and makes way for a training job when cores or memory run short."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """A worker ends with its parent, and gives way to a training job when cores or memory run short."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, _stop_worker)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
     if os.getppid() != parent:
         sys.exit()
     with suppress(OSError):
         os.nice(19)
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _stop_worker(number: int, _: object) -> NoReturn:
+    """Unwinds the stack, so that half-written files are removed."""
+    signal.signal(number, signal.SIG_IGN)  # a second signal would interrupt the clean-up
+    # The exception can get lost: Python ignores it in a finalizer, and a clean-up may replace it with another one.
+    # The alarm then kills the worker.
+    signal.alarm(STOP_SECONDS)
+    sys.exit(128 + number)

@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from ...stream.columns.rows import SECOND
+from ..config import TriggerSettings
 from ..discovery.names import named
 from ..live.series_registry import JobProcess
 from ..system.safe_text import text_of
@@ -19,7 +20,6 @@ from .config_dialects import Form
 from .observed_windows import Seen, WindowSource
 from .request_file import Missing, RequestFile
 from .saved_state import OTHER, SPIKE, Memory, Request, Window
-from .settings import TriggerSettings
 from .step_estimate import Aim, Aiming
 
 SERVED, IGNORED, REPLACED = OUTCOMES = "served", "ignored", "replaced"

@@ -8,13 +8,13 @@ from functools import partial
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..config import TriggerSettings
 from ..live.loop import Service
 from ..system.safe_text import describe, text_of
 from .job import OUTCOMES, Job
 from .observed_windows import DaemonSight
 from .saved_state import SCHEDULE, SPIKE, Memory, Request, encode, keep, recall
 from .schedule import tend
-from .settings import TriggerSettings
 
 log = logging.getLogger(__name__)
 

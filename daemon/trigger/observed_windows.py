@@ -18,7 +18,7 @@ from ..discovery.sources import Source, walk
 from ..live.lifecycle import WEAK_SETTLE_SECONDS, State
 from ..live.loop import Service
 from ..reading.tail import survey
-from ..server.access import Client
+from ..server.client import Client
 
 # MindSpore counts each window's steps from 0 or 1. The job's own numbers are only in this folder's name.
 _STEPS = re.compile(r"rank[0-9]+_start([0-9]{1,15})_stop([0-9]{1,15})")

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ...stream.columns.rows import SECOND
-from ..discovery.paths import open_plain
+from ..system.safe_open import open_plain
 from .config_dialects import Form
 
 MAX_BYTES = 1 << 16  # the frameworks' own files take 1 KB

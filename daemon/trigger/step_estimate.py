@@ -8,8 +8,8 @@ many seconds for a step. It names a step that the fastest such job has not reach
 from math import ceil, inf
 from typing import NamedTuple
 
+from ..config import TriggerSettings
 from .saved_state import Memory
-from .settings import TriggerSettings
 
 FIRST_STEP = 20  # earlier ones compile and fill caches
 # The guesses at an unknown pace. Each costs the ones after it time, so those that are quickly refuted come first.

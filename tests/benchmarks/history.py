@@ -22,12 +22,11 @@ import pyarrow as pa
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.daemon.config import Config
+from stepwatch.daemon.config import Config, HistorySettings
 from stepwatch.daemon.history.parquet_files import MOST_SMALL_GROUPS, Files
 from stepwatch.daemon.history.partitions import DAY_NS, Partition
 from stepwatch.daemon.history.recorder import Recorder
 from stepwatch.daemon.history.schema import of_records
-from stepwatch.daemon.history.settings import HistorySettings
 from stepwatch.daemon.live.series_registry import JobProcess, Registry
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.exporters.series.labels import Labels

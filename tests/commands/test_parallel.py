@@ -58,7 +58,7 @@ def test_one_item_or_one_job_needs_no_process(items, jobs):
 
 
 def test_workers_wait_once_enough_is_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(process_pool, "HELD_BYTES", 2 << 20)
+    monkeypatch.setattr(process_pool, "BUFFER_BYTES", 2 << 20)
 
     def work(number):
         if number == 0:

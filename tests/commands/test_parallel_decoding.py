@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stepwatch.daemon.analysis import Analysis, find_captures
-from stepwatch.daemon.reading import spread
+from stepwatch.daemon.reading import whole_files
 from stepwatch.stream.formats.exports.spans import Span
 from support.commands import Results
 from support.traces import load
@@ -17,7 +17,7 @@ TRACES = "pt-2rank-level1/text/rank0*/*/trace_view.json", "pt-2rank-level0/**/tr
 @pytest.fixture
 def adopted(monkeypatch):
     spans, renumber = [], Span.renumber
-    monkeypatch.setattr(spread, "STRETCH_BYTES", 60_000)
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", 60_000)
     monkeypatch.setattr(Span, "renumber", lambda span, *rest: spans.append(span.events) or renumber(span, *rest))
     return spans
 

@@ -20,12 +20,11 @@ from click.testing import CliRunner
 
 from stepwatch.daemon import open_capture
 from stepwatch.daemon.cli import main
-from stepwatch.daemon.config import Config
+from stepwatch.daemon.config import Config, HistorySettings
 from stepwatch.daemon.history import parquet_files
 from stepwatch.daemon.history.partitions import Partition
 from stepwatch.daemon.history.queue import Queue
 from stepwatch.daemon.history.schema import KINDS, of_records
-from stepwatch.daemon.history.settings import HistorySettings
 from stepwatch.daemon.live.loop import Service
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.stream.simulator import Fault, Job

@@ -7,9 +7,7 @@ import click
 import pytest
 
 from stepwatch.daemon.cli import main
-from stepwatch.daemon.config import Config
-from stepwatch.daemon.history.settings import HistorySettings
-from stepwatch.daemon.trigger.settings import TriggerSettings
+from stepwatch.daemon.config import Config, HistorySettings, TriggerSettings
 from support.commands import Daemon, until
 from support.dynamic import MINDSPORE, write_form
 

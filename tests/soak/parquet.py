@@ -21,9 +21,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from soak import kills
 
 from stepwatch.daemon.commands.history import write_history
-from stepwatch.daemon.config import Config
+from stepwatch.daemon.config import Config, HistorySettings
 from stepwatch.daemon.history.schema import of_records
-from stepwatch.daemon.history.settings import HistorySettings
 from stepwatch.stream.simulator import Fault
 from support.commands import until
 

@@ -5,12 +5,12 @@ import os
 import time
 from datetime import UTC, datetime
 
+from stepwatch.daemon.config import TriggerSettings
 from stepwatch.daemon.discovery.sources import Source
 from stepwatch.daemon.trigger.job import Job
 from stepwatch.daemon.trigger.observed_windows import Seen, WindowSource
 from stepwatch.daemon.trigger.saved_state import Memory
 from stepwatch.daemon.trigger.schedule import tend
-from stepwatch.daemon.trigger.settings import TriggerSettings
 from stepwatch.stream.results import Step
 
 MINDSPORE = {"start_step": -1, "stop_step": -1, "profiler_level": "Level0", "analyse": False, "prof_path": "./"}

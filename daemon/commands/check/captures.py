@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ...analysis import Analysis
 from ...config import Config
-from ...discovery.paths import open_plain
 from ...discovery.skipped import Skipped, SkipReason
 from ...discovery.sources import Source, walk
 from ...discovery.worker_filter import is_wanted
 from ...reading.tail import Tail
+from ...system.safe_open import open_plain
 from ...system.safe_text import describe
 from .findings import Finding
 

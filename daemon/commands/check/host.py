@@ -15,9 +15,9 @@ from ...discovery.own_output import MANIFEST
 from ...discovery.paths import FRAMEWORK_SUFFIXES
 from ...live.closed import KEPT
 from ...live.state_db import LOCK
-from ...server.access import URL
 from ...server.connections import family_of
-from ...system.disk import MB, NoRoom, bytes_under, require_room
+from ...server.token import URL
+from ...system.disk import MB, NoSpace, bytes_under, require_space
 from ...system.safe_text import describe
 from .findings import Finding
 
@@ -47,8 +47,8 @@ def check_own_folder(key: str, folder: Path) -> Iterator[Finding]:
 def check_disk(config: Config) -> Iterator[Finding]:
     for key, folder in (("state", config.state_folder), ("output", config.output_folder)):
         try:
-            require_room(folder, round(config.min_free_mb * MB))
-        except NoRoom as error:
+            require_space(folder, config.min_free_mb)
+        except NoSpace as error:
             fix = f"free some space, set {key} to a folder on another disk, or lower min_free_mb"
             yield Finding("error", f"{key}: {describe(error)}", fix)
         except OSError:

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...config import TriggerSettings
 from ...trigger.request_file import Missing, RequestFile, Untouched
-from ...trigger.settings import TriggerSettings
 from .findings import Finding
 from .host import PROC
 

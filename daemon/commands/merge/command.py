@@ -24,7 +24,7 @@ from ...errors import CaptureError
 from ...reading.finalize import GZIP_LEVEL, ROOM_SECONDS
 from ...reading.output_options import options_of
 from ...system.cores import spare_cores
-from ...system.disk import MB, replacing, require_room
+from ...system.disk import MB, replacing, require_space
 from ...system.process_pool import map_in_order
 from ...system.safe_text import describe, text_of
 from ..analyze import say
@@ -143,7 +143,7 @@ class _Merge:
     def _write(self, choice: Choice, base: int | None, path: Path, file: IO[bytes]) -> int:
         """Returns the size before any zipping."""
         recordings = sorted((each for window in choice.windows for each in window), key=rank_order)
-        floor, due, places = round(self._config.min_free_mb * MB), 0.0, _places(recordings)
+        floor, due, places = self._config.command_min_free_mb, 0.0, _places(recordings)
         with ExitStack() as zipping:
             if is_zipped(path.name):
                 file = cast(IO[bytes], zipping.enter_context(gzip.GzipFile("", "wb", GZIP_LEVEL, file, mtime=0)))
@@ -166,7 +166,7 @@ class _Merge:
                     for _ in trace.add(layers, part, DETAILS[choice.detail], each.line, places[each]):
                         if time.monotonic() > due:
                             due = time.monotonic() + ROOM_SECONDS
-                            require_room(path.parent, floor)
+                            require_space(path.parent, floor)
             trace.close()
             return file.tell()
 

@@ -2,19 +2,12 @@
 
 import os
 import secrets
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from ..errors import DaemonUnreachable
-from .tls import Identity, trusting_only
+from .tls import Identity
 
 TOKEN, URL, CERTIFICATE = "token", "url", "certificate.pem"
 _ANY_ADDRESS = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
@@ -47,31 +40,3 @@ def announced(state: Path, url: str) -> Iterator[str]:
         yield url
     finally:
         (state / URL).unlink(missing_ok=True)
-
-
-class Client:
-    def __init__(self, state: Path) -> None:
-        try:
-            self.url, self._token = ((state / name).read_text().strip() for name in (URL, TOKEN))
-            trust = trusting_only(state / CERTIFICATE) if self.url.startswith("https:") else None
-        except FileNotFoundError:
-            raise OSError(
-                0, "no daemon is running with this state folder; name another with --state", str(state)
-            ) from None
-        # No proxy may see the token.
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
-        )
-
-    def get(self, path: str) -> bytes:
-        request = urllib.request.Request(
-            f"{self.url}/api/v1/{path}", headers={"Authorization": f"Bearer {self._token}"}
-        )
-        try:
-            with self._opener.open(request, timeout=30) as response:
-                return bytes(response.read())
-        except urllib.error.URLError as error:
-            raise DaemonUnreachable(f"the daemon does not answer: {error.reason}", self.url) from None
-
-    def json(self, path: str, **query: object) -> Any:
-        return msgspec.json.decode(self.get(f"{path}?{urllib.parse.urlencode(query)}" if query else path))
