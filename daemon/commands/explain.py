@@ -94,23 +94,23 @@ class FromCaptures:
                 say(f"error: {analysis.reading.source.folder}: {describe(error)}")
 
     def _spikes(self, analysis: Analysis) -> Iterator[Found]:
-        reading, waiting = analysis.reading, dict[int | None, Found]()
+        reading, waiting = analysis.reading, dict[int | None, list[Found]]()
         totals = CaptureTotals(reading, measure_waste)
         for finished in analysis.finished():
             step = finished.step
             totals.add(finished, self._with_advice and self._choice.step in (None, step.step))
             if step.step is None or step.cut_short:
                 continue
-            spike = self._judge.judge(reading, finished)
+            spikes = self._judge.judge(reading, finished)
             # A spike waits for the next step, which belongs in its trace.
             if step.device in waiting:
-                yield waiting.pop(step.device)
-            if spike:
+                yield from waiting.pop(step.device)
+            for spike in spikes:
                 view = spike_view(self._judge.series_of(reading, step.device), spike)
-                waiting[step.device] = Found(view, partial(excerpt, spike.around))
+                waiting.setdefault(step.device, []).append(Found(view, partial(excerpt, spike.around)))
         check_final(analysis)
         merge_ranks(self._ranks, totals.ranks())
-        yield from waiting.values()
+        yield from (found for each in waiting.values() for found in each)
 
 
 def show_spikes(spikes: Iterable[Found], choice: Choice, as_json: bool, traces: Path | None) -> int:

@@ -45,15 +45,15 @@ class LiveHistory:
         log.info("history goes to %s", folder)
 
     def add_step(self, update: CaptureUpdate, series: Series, finished: Finished, is_old: bool) -> None:
-        spike = series.spike_in(finished.step)
+        spikes = series.new_spikes(finished.step)
         # A series judges no old step that a newer one has overtaken, so the backlog has baselines of its own.
         if is_old:
             has_baseline = bool(self._old.series_of(update, finished.step.device).monitor.detector.normal)
             own, self._old_at = self._old.judge(update, finished), time.monotonic()
-            spike = own if has_baseline else own or spike
+            spikes = own if has_baseline else own or spikes
         was_dropping, self._is_dropping = self._is_dropping, self._recorder.unqueued_rows >= MAX_UNQUEUED_ROWS
         if not self._is_dropping:
-            self._recorder.add_step(update, series.info, finished, spike)
+            self._recorder.add_step(update, series.info, finished, spikes)
         elif not was_dropping:
             log.error("steps are left out of the history until the state can be saved: `stepwatch history` adds them")
 

@@ -83,7 +83,7 @@ class Recorder:
         return self.steps.bytes + self.kernels.bytes > FLUSH_BYTES
 
     def add_step(
-        self, reading: Reading | CaptureUpdate, info: RankInfo, finished: Finished, spike: Spike | None
+        self, reading: Reading | CaptureUpdate, info: RankInfo, finished: Finished, spikes: list[Spike]
     ) -> None:
         """It stays in memory until `queue_steps`."""
         step = finished.step
@@ -91,8 +91,9 @@ class Recorder:
         day = None if step.start_ns is None else step.start_ns // DAY_NS
         partition = Partition.of(STEPS, reading.named.run, day, reading.worker)
         self._unqueued[partition].append(msgspec.json.encode(record))
-        if spike:
-            self._unqueued[partition._replace(table=SPIKES)].append(msgspec.json.encode(record | _of_spike(spike)))
+        for spike in spikes:
+            row = record | msgspec.structs.asdict(spike.step) | _of_spike(spike)
+            self._unqueued[partition._replace(table=SPIKES)].append(msgspec.json.encode(row))
         self.unqueued_rows += 1
 
     def queue_steps(self) -> None:

@@ -89,7 +89,9 @@ class DaemonSight(WindowSource):
     def last_spike(self, run: str) -> float:
         with self._registry.lock:
             own = [series for labels, series in self._registry.series.items() if labels.run == run]
-            return max((each.time for series in own for each in series.monitor.spikes if not each.period), default=0)
+            return max(
+                (each.detected_at for series in own for each in series.monitor.spikes if not each.period), default=0
+            )
 
 
 class ApiSight(WindowSource):

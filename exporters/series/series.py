@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections import Counter, deque
-from itertools import count
 from statistics import median_low
 from typing import NamedTuple
 
@@ -29,8 +28,6 @@ SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_ker
 OLD_LINKED_STEPS = 32  # of a backlog: as many as advice looks at
 OTHER_JOB_SHARE = 0.05
 OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
-
-_spike_ids = count(1)
 
 
 class Arrival(NamedTuple):
@@ -91,10 +88,9 @@ class Series:
         self.activity.restart()
         self._before_restart = self.steps, _size(self.last)
 
-    def spike_in(self, step: Step) -> Spike | None:
-        """Ask right after counting it."""
-        spikes = self.monitor.spikes
-        return spikes[-1] if spikes and spikes[-1].step is step else None
+    def new_spikes(self, step: Step) -> list[Spike]:
+        """Ask right after counting the step."""
+        return self.monitor.spikes_added_by(step)
 
     def count(self, finished: Finished, arrival: Arrival) -> None:
         """Everything but the phase counters."""
@@ -122,8 +118,7 @@ class Series:
         verdict, spike = self.monitor.add(finished, end, arrival.level)
         if arrival.is_old:
             self.monitor.window.keep_links_of(OLD_LINKED_STEPS)
-        if spike:
-            spike.id = next(_spike_ids)
         self.has_live_steps |= not arrival.is_old
         if verdict.normal and not arrival.is_old:
             self.spikes.add(step.step or 0, spike, arrival.now)
+            self.spikes.regressions += verdict.regressed

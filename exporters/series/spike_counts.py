@@ -29,7 +29,6 @@ class SpikeCounts:
         if spike is None:
             return
         (self.periodic if spike.period else self.total).update(spike.signals)
-        self.regressions += spike.begins_regression
         for signal in signals:
             self.last_time[signal] = now
             self.last_excess_ns[signal] = spike.figures[signal] - spike.normal[signal]

@@ -17,7 +17,10 @@ Figures = dict[str, int]  # nanoseconds: of the whole step, and of each phase if
 
 
 def figures_of(step: Step) -> Figures:
-    return {} if step.duration_ns is None else {STEP: step.duration_ns} | step.phases()
+    """An incomplete step has none, since even its duration may be wrong."""
+    if step.duration_ns is None or not step.complete:
+        return {}
+    return {STEP: step.duration_ns} | step.phases()
 
 
 class Baseline:
@@ -42,7 +45,7 @@ class Baseline:
                 del self._sorted[name][bisect_left(self._sorted[name], value)]
 
     def medians(self) -> Figures:
-        """Of the figures that enough steps have had."""
+        """Leaves out the figures that too few steps have had."""
         return {
             name: (values[len(values) // 2] + values[(len(values) - 1) // 2]) // 2
             for name, values in self._sorted.items()
@@ -55,6 +58,6 @@ class Baseline:
         return (values[-1 - len(values) // 4] - values[len(values) // 4]) / 1.349
 
     def spike_margin(self, name: str, step_ns: int) -> float:
-        """A spike must matter against the whole step, and stand out of the noise. Few steps tell less of either."""
+        """A spike must matter against the whole step, and stand out of the noise. A short baseline widens both."""
         floor = SPIKE_SHARE * step_ns
         return max(floor, SPIKE_SIGMAS * self.sigma(name) - floor) * (1 + 2 / len(self._sorted[name]))

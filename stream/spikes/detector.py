@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from .baseline import STEP, Baseline, Figures
+from .onset import LOOKBACK, Onset, Sample, find_onset
 from .periods import Periods, SavedPeriods
 
 SIGNALS = STEP, "bubble", "free", "communication"
@@ -17,14 +18,19 @@ SHIFT_SIGMAS = 1.7
 # A regression becomes the new normal once it has lasted this long, in both.
 REGRESSION_STEPS = 50
 REGRESSION_SECONDS = 3600
+SAVED_SAMPLES = 32  # enough to find the start of nearly any regression that a restart interrupts
 
 
 class Verdict(NamedTuple):
     normal: Figures  # empty if the step was not judged
     spiked: tuple[str, ...] = ()
     period: int | None = None
-    regressed: bool = False  # a regression begins with this step
+    onset: Onset | None = None  # of a regression that is detected with this step
     rebased: bool = False  # what was normal no longer is
+
+    @property
+    def regressed(self) -> bool:
+        return self.onset is not None
 
 
 @dataclass
@@ -38,6 +44,7 @@ class SavedTrack(msgspec.Struct):
     baseline: list[Figures]
     recent: list[tuple[Figures, bool]]
     regression: Regression | None
+    samples: list[Sample] = []
 
 
 class SavedDetector(msgspec.Struct):
@@ -57,15 +64,20 @@ class _Track:
         saved = saved or SavedTrack([], [], None)
         self.baseline, self.regression = Baseline(saved.baseline), saved.regression
         self._recent = deque(saved.recent)  # with whether each is still to join the baseline
+        self._samples = deque(saved.samples, LOOKBACK)  # the steps since the last lasting change
 
     def saved(self) -> SavedTrack:
-        return SavedTrack(list(self.baseline), list(self._recent), self.regression)
+        return SavedTrack(
+            list(self.baseline), list(self._recent), self.regression, list(self._samples)[-SAVED_SAMPLES:]
+        )
 
     @property
     def slowdown(self) -> float:
         return self.baseline.medians()[STEP] / max(1, self.regression.normal_ns) if self.regression else 1
 
-    def add(self, figures: Figures, is_normal: bool) -> None:
+    def add(self, sample: Sample, is_normal: bool) -> None:
+        figures = sample.figures
+        self._samples.append(sample)
         # The recent steps are held back, so that a change cannot drag the baseline along.
         joins_now = is_normal and len(self.baseline) < 2 * RECENT
         self._recent.append((figures, is_normal and not joins_now))
@@ -80,21 +92,23 @@ class _Track:
         return shifted if len(shifted) >= SHIFTED else []
 
     def follow_shift(self, normal: Figures, time: float) -> Verdict:
-        shifted = next(filter(None, (self._shifted(name, sign, normal) for name in normal for sign in (1, -1))), None)
         # A quiet phase shows a change sooner than the noisier whole does.
-        rebased, regressed = bool(shifted), False
+        shifts = (self._shifted(name, sign, normal) for name in normal for sign in (1, -1))
+        shifted, onset = next(filter(None, shifts), None), None
         if shifted:
-            self.baseline = Baseline(shifted)
+            before, self.baseline = self.baseline, Baseline(shifted)
+            if (after := self.baseline.medians())[STEP] > normal[STEP] * (1 + SHIFT_SHARE):
+                onset = find_onset(list(self._samples), before, after)
             self._recent.clear()
-            regressed = self.baseline.medians()[STEP] > normal[STEP] * (1 + SHIFT_SHARE)
-        if regressed:
+            self._samples.clear()
+        if onset:
             self.regression = Regression(self.regression.normal_ns if self.regression else normal[STEP], time)
         elif regression := self.regression:
             regression.steps += 1
             recovered = self.baseline.medians()[STEP] <= regression.normal_ns * (1 + SHIFT_SHARE / 2)
             if recovered or (regression.steps >= REGRESSION_STEPS and time - regression.since >= REGRESSION_SECONDS):
                 self.regression = None
-        return Verdict(normal, regressed=regressed, rebased=rebased)
+        return Verdict(normal, onset=onset, rebased=bool(shifted))
 
 
 class Detector:
@@ -142,7 +156,7 @@ class Detector:
         """A new process compiles and warms up in its first window."""
         self._follows_a_first = False
 
-    def _take_level(self, level: int, time: float) -> None:
+    def _switch_level(self, level: int, time: float) -> None:
         if self._level is not None and level != self._level:
             self._other_levels[self._level] = self._later, self._firsts
             self._later, self._firsts = self._other_levels.pop(level, (_Track(), _Track()))
@@ -153,14 +167,14 @@ class Detector:
                 track.regression = None
 
     def judge(self, number: int, figures: Figures, is_first: bool, time: float, level: int = 0) -> Verdict:
-        self._take_level(level, time)
+        self._switch_level(level, time)
         is_judged, self._follows_a_first = self._follows_a_first or not is_first, is_first
         track = self._firsts if is_first else self._later
         if not figures:
             return Verdict({})
         normal = track.baseline.medians()
         if not (is_judged and normal):
-            track.add(figures, is_normal=True)
+            track.add(Sample(number, time, figures), is_normal=True)
             self._periods.note(number, is_normal=False)
             return Verdict({})
         self._judges_firsts = is_first
@@ -172,5 +186,5 @@ class Detector:
             worst = max(excess.keys() - {STEP} or {STEP}, key=excess.__getitem__)
             if period := self._periods.period_of(number, worst, max(excess.values())):
                 return Verdict(normal, spiked, period)
-        track.add(figures, is_normal=not spiked)
+        track.add(Sample(number, time, figures), is_normal=not spiked)
         return track.follow_shift(normal, time)._replace(spiked=spiked)

@@ -7,7 +7,7 @@ import pytest
 from stepwatch.stream.columns.rows import TaskFlag
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import LAYOUTS, Job
-from stepwatch.stream.spikes.window import MAX_BYTES, Window
+from stepwatch.stream.spikes.monitor import MAX_BYTES, Window
 from support.engine import figures, files_of, live, one_pass, progress_of, simulated
 from support.jobs import MODES
 

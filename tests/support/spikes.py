@@ -22,9 +22,9 @@ def step_ns(job):
     return int(median(item.duration_ns for item in items if isinstance(item, TrueStep) and item.rank == 0))
 
 
-def spikes_of(job):
-    """By rank and step."""
-    engines, monitors, spikes = {}, defaultdict(lambda: Monitor(8)), {}
+def monitors_of(job, on_spike=lambda spike: None):
+    """By rank, after the job's last step."""
+    engines, monitors = {}, defaultdict(lambda: Monitor(8))
     for item in simulate(job):
         if not isinstance(item, TrueStep):
             capture, _, name = item.path.partition("/")
@@ -36,8 +36,15 @@ def spikes_of(job):
             if isinstance(found, Finished):
                 step = found.step
                 if spike := monitors[step.device].add(found, step.start_ns / 1e9)[1]:
-                    spikes[step.device, step.step] = spike
-    return spikes
+                    on_spike(spike)
+    return monitors
+
+
+def spikes_of(job):
+    """By rank and step."""
+    spikes = []
+    monitors_of(job, spikes.append)
+    return {(spike.step.device, spike.step.step): spike for spike in spikes}
 
 
 def true_figures(job):
@@ -46,6 +53,15 @@ def true_figures(job):
         for step in simulate(job)
         if isinstance(step, TrueStep)
     }
+
+
+def onset_errors(job, slower, at):
+    """How many steps after `at` each rank's regression was said to begin, and how many after it was detected."""
+    normal = step_ns(job)
+    faults = (Fault(step, 0, "slow", int(slower * normal)) for step in range(at, job.steps + 1))
+    for monitor in monitors_of(replace(job, faults=tuple(faults))).values():
+        if first := next((spike for spike in monitor.spikes if spike.begins_regression), None):
+            yield first.step.step - at, first.detection.step - at
 
 
 def score(job, every):
