@@ -320,6 +320,7 @@ class Capture:
             reading = self._open()
             yield from self._count(reading, reading.read_once())
             yield from self._count(reading, reading.finish())
+        self.counting.count(reading.final_update())
         self.state, manifest = State.FINALIZING, reading.manifest()
         self._summarize(reading, manifest.notes)
         for note in manifest.notes:

@@ -202,13 +202,19 @@ class Reading:
                 yield None
         yield self._update(results, is_caught_up=True)
 
-    def _update(self, results: list[Finished | Tally], is_caught_up: bool) -> CaptureUpdate:
+    def final_update(self) -> CaptureUpdate:
+        """The message that confirms the results of `finish`."""
+        return self._update([], is_caught_up=True, is_final=True)
+
+    def _update(self, results: list[Finished | Tally], is_caught_up: bool, is_final: bool = False) -> CaptureUpdate:
         engine, store, info = self.engine, self.engine.store, self.engine.host_info
         devices = [] if self.source.prof and info is None and not engine.imports.holds_steps else engine.devices
         started_at, recorded_at = self._own_times()
         return CaptureUpdate(
             results=results,
             is_caught_up=is_caught_up,
+            is_final=is_final,
+            is_stale=engine.stale,
             source=self.source,
             named=self.named,
             worker=self.worker,

@@ -18,6 +18,8 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
 
     results: list[Finished | Tally]
     is_caught_up: bool  # It is the last message of a pass: every file has been read to its present end.
+    is_final: bool  # It is the last message of a reading that waits for no more files, and will not be repeated.
+    is_stale: bool  # A file came too late for this reading, so the capture will be read again.
 
     source: Source
     named: CaptureName
