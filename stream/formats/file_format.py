@@ -1,4 +1,4 @@
-"""What a reader of any file but the live raw streams is made of. `forms.py` lists them."""
+"""How a file format is described and read. `registry.py` lists the formats, apart from the live raw streams."""
 
 import re
 import sqlite3
@@ -15,7 +15,7 @@ from .staging import Staging
 
 
 class Content(Flag):
-    """Each part of a capture is taken from the richest form that has it, and from no other."""
+    """The kinds of data in a capture. Each is taken from the richest file format that has it, and from no other."""
 
     NONE = 0
     HOST = auto()  # the framework's ops and step marks
@@ -44,7 +44,7 @@ class Target(NamedTuple):
     store: Store
     staging: Staging
     format: str
-    parts: Content  # those that it is to give
+    contents: Content  # the kinds of data that the reader must provide
     prof: ProfReader | None
 
     def report(self, file: str, offset: int, cause: str, damage: Damage = Damage.BAD_TEXT, count: int = 1) -> None:
@@ -86,17 +86,17 @@ class Reader(ABC):
 
     @abstractmethod
     def look_ahead(self, name: str, spread: Spread) -> None:
-        """May come before the first bytes of a file that is whole and not zipped."""
+        """Offers other processes for decoding. It is called only for a complete file that is not gzipped."""
 
     @abstractmethod
     def add(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
     def finish(self, target: Target, names: Sequence[str]) -> Iterator[None]:
-        """`names` are the files that count. Others that it was fed have been outranked since."""
+        """Stages the rows of the named files. Any other file that was fed has been replaced by a newer export."""
 
 
-# These get all of a form's files, in order of name and number, once nothing more will come. They yield between batches.
+# These get all the files of a format, in order of name and number, once they are complete. They yield between batches.
 ReadFiles: TypeAlias = Callable[[Target, list[File]], Iterator[None]]
 ReadDatabase: TypeAlias = Callable[[Target, Database], Iterator[None]]
 
@@ -113,7 +113,7 @@ class FileFormat(NamedTuple):
     reader: type[Reader] | None = None
     is_raw: bool = False  # written by the profiler and not by an analysis: always read, and after the live streams
     makes_capture: bool = False  # such a file is a capture with nothing else beside it
-    suffix: str | None = None  # of a file of any name that is read as this form when it stands alone
+    suffix: str | None = None  # a file that stands alone and ends in this has this format, whatever its name
 
     def match(self, path: str) -> re.Match[str] | None:
         return re.fullmatch(rf"(?:{self.files})(?:\.gz)?", path.rpartition("/")[2], re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""Every form besides the live raw streams, richest first, and the choice among those that a capture holds."""
+"""Every file format besides the live raw streams, richest first, and the choice among those that a capture holds."""
 
 import re
 from functools import lru_cache
@@ -14,16 +14,17 @@ from .msprof import side_forms
 FILE_FORMATS: tuple[FileFormat, ...] = (
     *side_forms.FILE_FORMATS,
     record_shapes.FORM,
-    *memory.RAW_FORMS,
-    *legacy.RAW_FORMS,
-    *exports.FRAMEWORK_FORMS,
-    *memory.FRAMEWORK_FORMS,
-    *exports.MSPROF_FORMS,
-    *memory.MSPROF_FORMS,
-    *legacy.EXPORTED_FORMS,
+    *memory.RAW_FORMATS,
+    *legacy.RAW_FORMATS,
+    *exports.FRAMEWORK_FORMATS,
+    *memory.FRAMEWORK_FORMATS,
+    *exports.MSPROF_FORMATS,
+    *memory.MSPROF_FORMATS,
+    *legacy.EXPORTED_FORMATS,
 )
 
-_ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", f"(?:{form.files})") for form in FILE_FORMATS), re.IGNORECASE)
+_NAMED_GROUP = re.compile(r"\(\?P<\w+>")
+_ANY = re.compile("|".join(_NAMED_GROUP.sub("(?:", f"(?:{each.files})") for each in FILE_FORMATS), re.IGNORECASE)
 _STAMP = re.compile(r"_([0-9]{14,17})(?=\.)")
 _SLICE = re.compile(r"_slice_[0-9]+")
 _BY_FRAMEWORK = Content.HOST | Content.OP_MEMORY | Content.MEMORY_RECORDS
@@ -40,21 +41,21 @@ _BY_CANN = (
 def file_format_of(path: str, alone: bool = False) -> FileFormat | None:
     """With `alone`, the file is the whole capture, and so its name need not be a known one."""
     name = plain_name(path).rpartition("/")[2].lower()
-    by_suffix = (form for form in FILE_FORMATS if alone and form.suffix and name.endswith(form.suffix))
-    form = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
-    return None if form and form.query and is_zipped(path) else form
+    by_suffix = (each for each in FILE_FORMATS if alone and each.suffix and name.endswith(each.suffix))
+    file_format = _named(name) if _ANY.fullmatch(name) else next(by_suffix, None)
+    return None if file_format and file_format.query and is_zipped(path) else file_format
 
 
 @lru_cache(1024)
 def _named(name: str) -> FileFormat:
-    return next(form for form in FILE_FORMATS if form.match(name))
+    return next(file_format for file_format in FILE_FORMATS if file_format.match(name))
 
 
 def rank_of(path: str) -> int | None:
     """The rank in the name of any input, which tells the ranks of a shared folder apart."""
     if file := framework.FILE.fullmatch(path):
         return framework.rank_in(file)
-    match = (form := file_format_of(path)) and form.match(path)
+    match = (file_format := file_format_of(path)) and file_format.match(path)
     rank = match and next(
         (text for group, text in match.groupdict().items() if group.startswith("rank") and text), None
     )
@@ -75,36 +76,36 @@ class InputFiles:
             self._streams.update(["cpu_ops"] if file["cpu_ops"] and "/" in name else [])
         elif file := msprof.FILE.fullmatch(name):
             self._streams.update(("cann", file["log"] or ""))
-        if form := file_format_of(name, self._alone):
-            self._names.setdefault(form, {})[name] = None
-        return form
+        if file_format := file_format_of(name, self._alone):
+            self._names.setdefault(file_format, {})[name] = None
+        return file_format
 
     @property
     def raw(self) -> Content:
-        """The parts that no export can add to."""
+        """The contents that the raw files provide, so that no export is read for them."""
         streams = self._streams
         # On a CPU target MindSpore writes no profiler_info, and its trace is made from the cpu_* files alone.
         if "cpu_ops" in streams and not streams & {"cann", "info"}:
             return ~Content.NONE
-        parts = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Content.NONE)
-        return parts | _BY_CANN if streams & {"stars_soc", "hwts"} else parts
+        contents = self._raw | (_BY_FRAMEWORK if "op_range" in streams else Content.NONE)
+        return contents | _BY_CANN if streams & {"stars_soc", "hwts"} else contents
 
-    def choose(self, gave: dict[FileFormat, Content]) -> dict[FileFormat, Content]:
-        """The forms to read, and for what. `gave` is what those that have been read to their end really had."""
+    def choose(self, provided: dict[FileFormat, Content]) -> dict[FileFormat, Content]:
+        """The formats to read, and the contents to take from each. `provided` is what those already read had."""
         chosen, taken = {}, self.raw
-        for form in filter(self._names.__contains__, FILE_FORMATS):
-            parts = form.gives if form.is_raw else form.gives & ~taken
-            if parts or form.is_raw:
-                chosen[form] = parts
-                taken |= gave.get(form, parts)
+        for file_format in filter(self._names.__contains__, FILE_FORMATS):
+            contents = file_format.gives if file_format.is_raw else file_format.gives & ~taken
+            if contents or file_format.is_raw:
+                chosen[file_format] = contents
+                taken |= provided.get(file_format, contents)
         return chosen
 
-    def names(self, form: FileFormat) -> tuple[str, ...]:
-        return _latest(list(self._names[form]))
+    def names(self, file_format: FileFormat) -> tuple[str, ...]:
+        return _latest(list(self._names[file_format]))
 
 
 def _latest(names: list[str]) -> tuple[str, ...]:
-    """An export that is run again leaves a second set of files with a later time, sliced or not, or zipped."""
+    """An export that is run again leaves a second set of files with a later time, sliced or not, or gzipped."""
 
     def age(name: str) -> tuple[str, bool]:
         return "".join(_STAMP.findall(name)), not is_zipped(name)

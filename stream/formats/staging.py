@@ -1,4 +1,4 @@
-"""Where formats that are not in time order leave their rows, in any order. `publishing` moves them to the store."""
+"""Where formats that are not in time order leave their rows, in any order. `importing` moves them to the store."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 from ..columns.external_sort import Sorter
 from ..columns.rows import COLLECTIVE, MARK, NEVER, NO_TIME, OP, SPAN, TASK, UNSET, columns
 from ..columns.scratch import Spool
+from ..results import Step
 from ..store.problems import TooLarge
 
 MAX_DEVICES = 64  # a host has up to 16
@@ -71,6 +72,8 @@ class Staging:
         self.framework: str | None = None
         self.rank: int | None = None
         self.worker: str | None = None
+        self.notes: list[str] = []  # why the capture gives fewer results than it could
+        self.stated_steps: list[Step] = []  # from a table of totals, if the capture has nothing better
         self._spool = spool
 
     @property

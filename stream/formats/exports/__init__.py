@@ -13,7 +13,7 @@ _RANK = r"(?:_(?P<rank>[0-9]{1,9}))?"
 _TABLES = "api_statistic|operator_details|l2_cache|data_preprocess|nic|roce|pcie|hccs"
 _SUMMARIES = rf"communication(?:_matrix)?\.json|(?:{_TABLES})\.csv"
 
-FRAMEWORK_FORMS = (
+FRAMEWORK_FORMATS = (
     FileFormat("summaries", _SUMMARIES, "communication.json", Content.SUMMARIES, read_summaries),
     FileFormat("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Content.PREPARING, read_preparing),
     FileFormat(
@@ -35,7 +35,7 @@ FRAMEWORK_FORMS = (
         suffix=".json",
     ),
 )
-MSPROF_FORMS = (
+MSPROF_FORMATS = (
     FileFormat(
         "msprof_db",
         rf"msprof{_SUFFIX}\.db",

@@ -13,7 +13,7 @@ from ...columns.rows import MARK, Array, convert
 from ...columns.table import Table
 from ..file_format import Content, device_in
 from ..staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from .events import LAUNCH_ARROWS, Lane, Sort, number_in
+from .events import LAUNCH_ARROWS, EventKind, Lane, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
 from .rows import classify_collectives, describe_collective, group_of, task_flags
 from .transfers import Planes
@@ -33,9 +33,9 @@ class AscendLanes:
         self._store = lanes.target.store
         self._hardware: dict[str, set[int | str]] = defaultdict(set)  # the pids, by file
         for lane in lanes.all:
-            if lane.sort == Sort.TASK:
+            if lane.kind == EventKind.TASK:
                 self._hardware[lane.file].add(lane.pid)
-        present = {lane.cat for lane in lanes.all if lane.sort == Sort.ARROW_START and not lanes.has_linked_calls}
+        present = {lane.cat for lane in lanes.all if lane.kind == EventKind.ARROW_START and not lanes.has_linked_calls}
         self._arrows = next(filter(present.__contains__, LAUNCH_ARROWS), None)
         self._planes = Planes(lanes, transfers)
         self._iterations: dict[tuple[int, str], Sorter] = {}  # by device and model
@@ -47,15 +47,15 @@ class AscendLanes:
             return partial(self._iteration, lane) if self._lanes.gives(Content.ITERATIONS) else None
         if not self._lanes.gives(Content.DEVICE):
             return None
-        if lane.sort in (Sort.ARROW_START, Sort.ARROW_END):
+        if lane.kind in (EventKind.ARROW_START, EventKind.ARROW_END):
             return partial(self._arrow, lane) if lane.cat == self._arrows else None
-        if lane.sort == Sort.TASK and (process in _HARDWARE_NAMES or not process):
+        if lane.kind == EventKind.TASK and (process in _HARDWARE_NAMES or not process):
             return partial(self._tasks, lane)
-        if lane.sort == Sort.CALL or process in _CALLERS:
+        if lane.kind == EventKind.CALL or process in _CALLERS:
             return partial(self._calls, lane)
-        if lane.sort == Sort.TRANSFER:
+        if lane.kind == EventKind.TRANSFER:
             return partial(self._planes.add, lane, self._number(lane))
-        if process in _COMMUNICATION_NAMES or (lane.sort == Sort.COLLECTIVE and not process):
+        if process in _COMMUNICATION_NAMES or (lane.kind == EventKind.COLLECTIVE and not process):
             self._store.dialect.collective_core = process.upper() or self._store.dialect.collective_core
             return None if self._lanes.title(lane).startswith("Plane") else partial(self._collectives, lane)
         return partial(self._overlap, lane) if process == "Overlap Analysis" else None
@@ -84,7 +84,7 @@ class AscendLanes:
 
     def _arrow(self, lane: Lane, rows: Array) -> None:
         arrows = on_thread(lane, rows, ARROW)
-        if lane.sort == Sort.ARROW_START:
+        if lane.kind == EventKind.ARROW_START:
             self._staging.arrows.add(arrows)
             return
         if self._lanes.process(lane) in _COMMUNICATION_NAMES:
@@ -113,7 +113,7 @@ class AscendLanes:
         def describe(detail: int) -> tuple[int, int]:
             return (
                 describe_collective(strings, **strings.fields(detail))
-                if detail and lane.sort == Sort.COLLECTIVE
+                if detail and lane.kind == EventKind.COLLECTIVE
                 else (0, 0)
             )
 

@@ -16,9 +16,9 @@ def read_database(target: Target, database: Database) -> Iterator[None]:
         found = ", ".join(sorted(tables.names)[:10]) or "none"
         target.report(database.name, 0, f"it has no STRING_IDS table; its tables are: {found}", Damage.UNKNOWN_LAYOUT)
         return
-    if Content.HOST in target.parts:
+    if Content.HOST in target.contents:
         yield from read_framework(target, tables)
-    if Content.DEVICE in target.parts:
+    if Content.DEVICE in target.contents:
         yield from read_device(target, tables)
     yield from read_memory(target, tables)
     ranks = [rank for rows in tables.integers("RANK_DEVICE_MAP", rank="rankId") for rank in rows["rank"].tolist()]

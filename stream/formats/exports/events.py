@@ -78,7 +78,7 @@ class Event(msgspec.Struct, gc=False):
     args: _Args = _Args()
 
 
-class Sort(IntEnum):
+class EventKind(IntEnum):
     """What an event's own content says that it is."""
 
     PLAIN = 0
@@ -99,7 +99,7 @@ class Lane(NamedTuple):
     pid: int | str
     tid: int | str
     cat: str
-    sort: Sort
+    kind: EventKind
 
 
 # `link` joins a launch to its task, or an arrow's ends. `number` is a task's id or an op's sequence number.
@@ -112,10 +112,10 @@ DETAILED_TRANSFER = columns(
 LAUNCH_ARROWS = "HostToDevice", "async_acl_npu", "async_npu"  # best first
 HANDOFF_ARROWS = "async_mindspore"
 _BY_CATEGORY = {
-    **dict.fromkeys(("cpu_op", "operator", "user_annotation"), Sort.OP),
-    **dict.fromkeys(("enqueue", "dequeue"), Sort.QUEUE),
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Sort.GPU_CALL),
-    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), Sort.GPU_TASK),
+    **dict.fromkeys(("cpu_op", "operator", "user_annotation"), EventKind.OP),
+    **dict.fromkeys(("enqueue", "dequeue"), EventKind.QUEUE),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), EventKind.GPU_CALL),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), EventKind.GPU_TASK),
 }
 _OP_DETAILS = SHAPES, TYPES, STACK, MODULES, SCALARS, FLOPS
 _NUMBER = re.compile(r"-?[0-9]{1,40}")
@@ -236,20 +236,20 @@ class Columns:
         if self._new_meanings:
             self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
             self._new_meanings.clear()
-        rows["lane"], rows["name"], rows["detail"], rows["extra"], sorts = self._table[meanings].T
+        rows["lane"], rows["name"], rows["detail"], rows["extra"], kinds = self._table[meanings].T
         rows["start"] = _starts(events)
         durations = _nanoseconds(np.fromiter([event.dur for event in events], float, len(events)))
         rows["end"] = np.where(durations == NO_TIME, NO_TIME, rows["start"] + durations.clip(min=0))
         rows["link"], rows["number"], rows["model"] = -1, -1, UNSET
         transfers = np.zeros(0, DETAILED_TRANSFER)
-        for sort in (np.flatnonzero(np.bincount(sorts)[1:]) + 1).tolist():
-            own = sorts == sort
+        for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
+            own = kinds == kind
             args = [event.args for event in compress(events, own.tolist())]
-            if sort == Sort.TRANSFER:
+            if kind == EventKind.TRANSFER:
                 transfers = self._transfers(args)
-            for column, values in self._details(Sort(sort), args).items():
+            for column, values in self._details(EventKind(kind), args).items():
                 rows[column][own] = values
-        self.has_linked_calls |= bool((rows["link"][sorts == Sort.CALL] >= 0).any())
+        self.has_linked_calls |= bool((rows["link"][kinds == EventKind.CALL] >= 0).any())
         return rows, transfers
 
     def _meanings_of(self, events: list[Event]) -> Array:
@@ -262,40 +262,40 @@ class Columns:
         ]
         return np.fromiter(found, np.intp, len(found))
 
-    def _details(self, sort: Sort, args: list[_Args]) -> dict[str, Array | list[int]]:
+    def _details(self, kind: EventKind, args: list[_Args]) -> dict[str, Array | list[int]]:
         def described(*names: str) -> list[int]:
             keys = list(map(attrgetter(*names), args))
             known = {key: self._strings.intern_object(dict(zip(names, key, strict=True))) for key in set(keys)}
             return list(map(known.__getitem__, keys))
 
-        match sort:
-            case Sort.CALL:
+        match kind:
+            case EventKind.CALL:
                 return {"link": integers(args, "connection", -1)}
-            case Sort.TASK:
+            case EventKind.TASK:
                 return {
                     "link": integers(args, "connection", -1),
                     "number": integers(args, "task", 0),
                     "model": integers(args, "model", UNSET),
                     "context": integers(args, "context", UNSET),
                 }
-            case Sort.COLLECTIVE:
+            case EventKind.COLLECTIVE:
                 return {
                     "link": integers(args, "connection", -1),
                     "model": integers(args, "collective_model", UNSET),
                     "detail": described("data_type", "algorithm", "count"),
                 }
-            case Sort.OP:
+            case EventKind.OP:
                 parts = map(attrgetter("shapes", "types", "stack", "modules", "scalars", "flops"), args)
                 return {
                     "number": integers(args, "sequence", -1),
                     "extra": integers(args, "forward_thread", 0),
                     "detail": list(map(self._op_details.__getitem__, map(b",".join, parts))),
                 }
-            case Sort.QUEUE:
+            case EventKind.QUEUE:
                 return {"link": integers(args, "queue_id", -1)}
-            case Sort.GPU_CALL:
+            case EventKind.GPU_CALL:
                 return {"link": integers(args, "correlation", -1)}
-            case Sort.GPU_TASK:
+            case EventKind.GPU_TASK:
                 found: dict[str, Array | list[int]] = {"link": integers(args, "correlation", -1)}
                 if any(map(attrgetter("nccl_name"), args)):
                     details = described("nccl_name", "nccl_type", "nccl_group")
@@ -318,7 +318,9 @@ class Columns:
     def _arrows(self, events: list[Event]) -> Array:
         rows = np.zeros(len(events), EVENT)
         lanes = _Cache(
-            lambda key: self._lane(key[0], key[1], key[2], Sort.ARROW_START if key[3] == "s" else Sort.ARROW_END)
+            lambda key: self._lane(
+                key[0], key[1], key[2], EventKind.ARROW_START if key[3] == "s" else EventKind.ARROW_END
+            )
         )
         rows["lane"] = list(map(lanes.__getitem__, map(attrgetter("pid", "tid", "cat", "ph"), events)))
         rows["start"] = rows["end"] = _starts(events)
@@ -328,21 +330,24 @@ class Columns:
     def _mean(self, key: tuple[Any, ...]) -> int:
         pid, tid, cat, name, task_type, item, transport, count = key
         cat = cat or (name[:7].lower() if name.startswith(("Enqueue", "Dequeue")) else "")
-        sort, detail, extra = _BY_CATEGORY.get(cat.lower(), Sort.PLAIN), 0, 0
+        kind, detail, extra = _BY_CATEGORY.get(cat.lower(), EventKind.PLAIN), 0, 0
         if task_type is not None:
-            sort, extra = Sort.TASK, self._strings.intern(str(task_type))
+            kind, extra = EventKind.TASK, self._strings.intern(str(task_type))
         elif item is not None:
-            sort, detail = Sort.CALL, self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {})
+            kind, detail = (
+                EventKind.CALL,
+                self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {}),
+            )
         elif transport is not None:
-            sort = Sort.TRANSFER
-        elif sort == Sort.PLAIN and (count is not None or name.startswith("hcom_")):
-            sort = Sort.COLLECTIVE
-        self._new_meanings.append((self._lane(pid, tid, cat, sort), self._strings.intern(name), detail, extra, sort))
+            kind = EventKind.TRANSFER
+        elif kind == EventKind.PLAIN and (count is not None or name.startswith("hcom_")):
+            kind = EventKind.COLLECTIVE
+        self._new_meanings.append((self._lane(pid, tid, cat, kind), self._strings.intern(name), detail, extra, kind))
         place = self._meanings[key] = len(self._meanings) + 1
         return place
 
-    def _lane(self, pid: int | str, tid: int | str, cat: str, sort: Sort) -> int:
-        return self.lane_number(Lane(self._file, pid, tid, cat, sort))
+    def _lane(self, pid: int | str, tid: int | str, cat: str, kind: EventKind) -> int:
+        return self.lane_number(Lane(self._file, pid, tid, cat, kind))
 
     def _describe_op(self, joined: bytes) -> int:
         self._cached_bytes += len(joined) + 100

@@ -7,7 +7,7 @@ from ...columns.external_sort import Sorter
 from ...columns.rows import OP, SPAN, Array, OpKind
 from ..file_format import Content
 from ..staging import ARROW
-from .events import HANDOFF_ARROWS, Lane, Sort
+from .events import HANDOFF_ARROWS, EventKind, Lane
 from .lanes import Handler, Lanes, on_thread
 from .rows import classify_ops
 
@@ -19,7 +19,7 @@ class HostLanes:
         processes = {lanes.process(lane) for lane in lanes.all}
         if processes & {"MindSpore", "CPU OP"}:
             self._staging.framework = "mindspore"
-        elif "Python" in processes or any(lane.sort == Sort.OP for lane in lanes.all):
+        elif "Python" in processes or any(lane.kind == EventKind.OP for lane in lanes.all):
             is_npu = "Ascend Hardware" in processes or ("Python" in processes and not lanes.has_gpu)
             self._staging.framework = "torch_npu" if is_npu else "pytorch"
 
@@ -28,17 +28,17 @@ class HostLanes:
             return None
         process, staging = self._lanes.process(lane), self._staging
         if lane.cat == HANDOFF_ARROWS:
-            return partial(self._send if lane.sort == Sort.ARROW_START else self._receive, lane)
-        if lane.sort in (Sort.ARROW_START, Sort.ARROW_END):
+            return partial(self._send if lane.kind == EventKind.ARROW_START else self._receive, lane)
+        if lane.kind in (EventKind.ARROW_START, EventKind.ARROW_END):
             return None
         if lane.cat == "python_function":
             return partial(self._ranges, lane, staging.ops if process == "MindSpore" else self._frames, OpKind.FRAME)
-        if lane.sort == Sort.QUEUE:
+        if lane.kind == EventKind.QUEUE:
             return partial(self._ranges, lane, staging.queue_ops, OpKind[lane.cat.upper()])
         if lane.cat.lower() == "gc" or process == "Python GC":
             return partial(self._ranges, lane, self._pauses, OpKind.GC)
         # The first torch_npu gave its ops no category.
-        if lane.sort == Sort.OP or process == "MindSpore" or (process == "Python" and not lane.cat):
+        if lane.kind == EventKind.OP or process == "MindSpore" or (process == "Python" and not lane.cat):
             return partial(self._ranges, lane, staging.ops, None)
         return partial(self._cpu_kernels, lane) if process == "CPU OP" and not len(self._store.cpu_kernels) else None
 

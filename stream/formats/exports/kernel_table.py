@@ -33,15 +33,15 @@ _COLLECTIVE_CORES = "HCCL", "COMMUNICATION"
 
 def read_kernels(target: Target, files: list[File]) -> Iterator[None]:
     steps: dict[tuple[int, int], tuple[int, int]] = {}
-    target.staging.may_repeat |= len(files) > 1 and Content.DEVICE in target.parts
+    target.staging.may_repeat |= len(files) > 1 and Content.DEVICE in target.contents
     for file in files:
         damage = target.store.problems.by_format[target.format]
         for rows in Csv(target, file, _NAME, (*_START, _OLD_START), _DURATION):
             _read(target, file.name, rows, steps)
             yield
-        if Content.DEVICE in target.parts and target.store.problems.by_format[target.format] > damage:
+        if Content.DEVICE in target.contents and target.store.problems.by_format[target.format] > damage:
             target.staging.is_damaged = True
-    if Content.ITERATIONS in target.parts and not target.staging.has_marks:
+    if Content.ITERATIONS in target.contents and not target.staging.has_marks:
         _mark_steps(target, steps)
 
 
@@ -69,7 +69,7 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
     counters = {
         _counter_name(header): rows.floats(header)
         for header in rows.header
-        if Content.KERNELS in target.parts and _COUNTER.match(plain(header)) and plain(header) not in _NOT_COUNTERS
+        if Content.KERNELS in target.contents and _COUNTER.match(plain(header)) and plain(header) not in _NOT_COUNTERS
     }
     rows.reject(devices > 9999, "its Device_id is out of range")
     if not rows.sound.any():
@@ -102,7 +102,7 @@ def _read(target: Target, name: str, rows: Rows, steps: dict[tuple[int, int], tu
                 tasks["stream"][kernels],
                 {key: each[kernels] for key, each in counters.items()},
             )
-        if Content.DEVICE in target.parts:
+        if Content.DEVICE in target.contents:
             device.dated = shift is not None
             _stage(target, number, tasks.take(kernels), pick(own, is_collective[members]))
         else:

@@ -12,7 +12,7 @@ from ...columns.rows import SPAN, Array, TaskFlag, column_at, convert, pick
 from ...columns.table import Table
 from ..file_format import Content
 from ..staging import STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
-from .events import EVENT, Lane, Sort, number_in
+from .events import EVENT, EventKind, Lane, number_in
 from .lanes import Handler, Lanes, on_thread, thread_of
 
 MAX_DEVICE = 9999
@@ -64,9 +64,9 @@ class KinetoLanes:
     def handler(self, lane: Lane) -> Handler | None:
         if not self._lanes.gives(Content.DEVICE):
             return None
-        if lane.sort == Sort.GPU_CALL:
+        if lane.kind == EventKind.GPU_CALL:
             return partial(self._calls, lane)
-        return partial(self._tasks, lane) if lane.sort == Sort.GPU_TASK else None
+        return partial(self._tasks, lane) if lane.kind == EventKind.GPU_TASK else None
 
     def finish(self) -> Iterator[None]:
         if not len(self._nccl):

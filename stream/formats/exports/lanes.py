@@ -8,7 +8,7 @@ import numpy as np
 from ...columns.rows import UNSET, Array, convert
 from ..file_format import Content, Target
 from ..staging import StagedDevice
-from .events import Columns, Lane, Sort, number_in
+from .events import Columns, EventKind, Lane, number_in
 
 Handler: TypeAlias = Callable[[Array], None]  # takes rows of EVENT, all of one lane
 
@@ -31,10 +31,10 @@ class Lanes:
         self.all = [lane for lane in columns.lanes if lane.file in shifts]
         self.labels, self.has_linked_calls = columns.labels, columns.has_linked_calls
         self.is_dated = all(shift is not None for shift in shifts.values())
-        self.has_gpu = any(lane.sort in (Sort.GPU_TASK, Sort.GPU_CALL) for lane in self.all)
+        self.has_gpu = any(lane.kind in (EventKind.GPU_TASK, EventKind.GPU_CALL) for lane in self.all)
 
-    def gives(self, part: Content) -> bool:
-        return part in self.target.parts
+    def gives(self, content: Content) -> bool:
+        return content in self.target.contents
 
     def process(self, lane: Lane) -> str:
         return self.labels.get((lane.file, "process_name", lane.pid, 0), "")

@@ -11,7 +11,7 @@ import numpy as np
 from ...columns.joins import distinct_values, map_distinct
 from ...columns.rows import Array
 from ...columns.strings import Strings
-from .events import Columns, Lane, Sort
+from .events import Columns, EventKind, Lane
 
 
 class Span(NamedTuple):
@@ -42,7 +42,7 @@ class Span(NamedTuple):
             columns.label(key, label)
 
     def _text_columns(self) -> list[tuple[Array, str, Array | slice]]:
-        is_task = np.array([lane.sort == Sort.TASK for lane in self.lanes], bool)[self.rows["lane"]]
+        is_task = np.array([lane.kind == EventKind.TASK for lane in self.lanes], bool)[self.rows["lane"]]
         return [
             (self.rows, "extra", is_task),
             *((self.rows, column, slice(None)) for column in ("name", "detail")),

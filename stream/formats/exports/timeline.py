@@ -18,7 +18,7 @@ from ..file_format import Content, Reader, Spread, Target
 from . import dating
 from .ascend_lanes import AscendLanes
 from .chrome import EventSplitter, whole_events
-from .events import DETAILED_TRANSFER, EVENT, Columns, Event, Sort
+from .events import DETAILED_TRANSFER, EVENT, Columns, Event, EventKind
 from .host_lanes import HostLanes
 from .kineto_lanes import KinetoLanes
 from .lanes import Handler, Lanes
@@ -142,7 +142,7 @@ class TimelineReader(Reader):
     def _keep(self, file: _File, rows: Array, transfers: Array) -> None:
         if len(transfers):
             lanes = self._columns.lanes
-            own = map_distinct(lambda lane: lanes[lane].sort == Sort.TRANSFER, bool, rows["lane"])
+            own = map_distinct(lambda lane: lanes[lane].kind == EventKind.TRANSFER, bool, rows["lane"])
             rows["number"][own] = len(self._transfers) + np.arange(len(transfers))
             self._transfers.append(transfers)
         timed = _is_timed(rows)
@@ -167,9 +167,9 @@ class TimelineReader(Reader):
         base = _BASE.search(events.around)
         shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
         shift = shift or dating.shift(target, name, file.first)
-        if file.count and (file.is_refused or not events.is_closed) and Content.DEVICE in target.parts:
+        if file.count and (file.is_refused or not events.is_closed) and Content.DEVICE in target.contents:
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
         staging.is_damaged |= bool(
-            file.count and (file.timeless or events.problems) and target.parts & ~Content.ITERATIONS
+            file.count and (file.timeless or events.problems) and target.contents & ~Content.ITERATIONS
         )
         return shift

@@ -1,4 +1,4 @@
-"""Runs the readers of the forms that were chosen for a capture."""
+"""Runs the readers of the file formats that were chosen for a capture."""
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from ..staging import MAX_AT_ONE_TIME, Staging
 
 
 class Access(NamedTuple):
-    """Opens a capture's files, read-only, for the forms that are read only once they are whole."""
+    """Opens a capture's files, read-only, for the formats that are read only once they are complete."""
 
     open: Callable[[str], IO[bytes]]
     connect: Callable[[str], sqlite3.Connection]
@@ -30,52 +30,52 @@ class Imports:
         self.staging = Staging(store.spool)
         self.chosen: dict[FileFormat, Content] = {}
         self._store, self._access = store, access
-        self._holdings = InputFiles(bool(access and access.alone))
+        self._inputs = InputFiles(bool(access and access.alone))
         self._raw_names: set[str] = set()
-        self._form_of: dict[str, FileFormat] = {}  # of the chosen exports
+        self._format_of: dict[str, FileFormat] = {}  # of the chosen exports
         self._readers: dict[FileFormat, Reader] = {}
         self._unzippers: dict[str, Unzipper] = {}
         self._begun: set[str] = set()
         self._opened = ""  # the file that is being read whole
-        self._gave: dict[FileFormat, Content] = {}
+        self._provided: dict[FileFormat, Content] = {}
 
     @property
     def holds_steps(self) -> bool:
         """Whether steps depend on rows that can be put in order only when their files have ended."""
-        return any(parts & TIMELINE for parts in self.chosen.values())
+        return any(contents & TIMELINE for contents in self.chosen.values())
 
     @property
     def is_whole(self) -> bool:
         """Whether every chosen file that has an end mark has reached it."""
         return all(
-            form in self._readers and self._readers[form].is_whole(name)
-            for name, form in self._form_of.items()
-            if form.reader
+            file_format in self._readers and self._readers[file_format].is_whole(name)
+            for name, file_format in self._format_of.items()
+            if file_format.reader
         )
 
     @property
     def has_unread_exports(self) -> bool:
-        return any(not form.is_raw and form not in self._gave for form in self.chosen)
+        return any(not file_format.is_raw and file_format not in self._provided for file_format in self.chosen)
 
     def offer(self, names: Iterable[str]) -> None:
         """Takes the names of the capture's files, of every kind, as they appear."""
         for name in names:
-            if (form := self._holdings.add(name)) and form.is_raw:
+            if (file_format := self._inputs.add(name)) and file_format.is_raw:
                 self._raw_names.add(name)
         self._choose()
 
     def wants(self, name: str) -> bool:
-        return name in self._form_of or name in self._raw_names
+        return name in self._format_of or name in self._raw_names
 
     def feed(self, name: str, data: bytes) -> Iterator[None]:
-        form = self._form_of[name]
-        if form.reader is None or form in self._gave:
+        file_format = self._format_of[name]
+        if file_format.reader is None or file_format in self._provided:
             return
-        reader = self._reader(form)
+        reader = self._reader(file_format)
         if name not in self._begun:
             self._begun.add(name)
             if is_zipped(name):
-                self._unzippers[name] = Unzipper(name, self._target(form, None))
+                self._unzippers[name] = Unzipper(name, self._target(file_format, None))
             elif self._access and self._access.spread:
                 reader.look_ahead(name, self._access.spread)
         for piece in self._unzippers[name].pieces(data) if is_zipped(name) else (data,):
@@ -83,42 +83,42 @@ class Imports:
             yield
 
     def finish(self, prof: ProfReader | None, raw: bool) -> Iterator[None]:
-        """Ends the chosen forms, raw or not. It stops after one that lacks a part: a poorer form may now be wanted."""
-        for form, parts in list(self.chosen.items()):
-            if form.is_raw == raw and form not in self._gave:
-                target = self._target(form, prof)._replace(parts=self._unless_cut(form, parts))
-                names = self._holdings.names(form)
+        """Reads the chosen formats, raw or not. It stops after one that lacks some content: another may be needed."""
+        for file_format, contents in list(self.chosen.items()):
+            if file_format.is_raw == raw and file_format not in self._provided:
+                target = self._target(file_format, prof)._replace(contents=self._unless_cut(file_format, contents))
+                names = self._inputs.names(file_format)
                 try:
-                    yield from self._read(form, names, target)
+                    yield from self._read(file_format, names, target)
                 except TooLarge as error:
                     target.report(names[0], 0, f"{error}, and the rest was not read", Damage.TOO_LARGE)
                     self.staging.cut_short(None)
-                self._gave[form] = parts if raw else target.parts & self._found(target)
+                self._provided[file_format] = contents if raw else target.contents & self._found(target)
                 self._choose()
-                if self._gave[form] != parts:
+                if self._provided[file_format] != contents:
                     return
 
     def report_dropped(self) -> None:
         """Rows do not remember their file, so this names the first that gave any."""
         if dropped := self.staging.dropped:
-            form = max(self._gave, key=lambda form: bool(self._gave[form] & TIMELINE))
-            name = self._holdings.names(form)[0]
+            file_format = max(self._provided, key=lambda file_format: bool(self._provided[file_format] & TIMELINE))
+            name = self._inputs.names(file_format)[0]
             cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time, and the others were left out"
-            self._store.problems.report(name, 0, form.name, Damage.TOO_LARGE, cause, dropped)
+            self._store.problems.report(name, 0, file_format.name, Damage.TOO_LARGE, cause, dropped)
 
-    def _unless_cut(self, form: FileFormat, parts: Content) -> Content:
-        """A timeline that was cut short leaves its tasks to a poorer form, if there is one."""
-        if not form.reader or all(map(self._reader(form).is_whole, self._holdings.names(form))):
-            return parts
-        others = self._holdings.choose(self._gave | {form: parts & ~Content.DEVICE})
-        is_replaced = any(Content.DEVICE in given for other, given in others.items() if other != form)
-        return parts & ~Content.DEVICE if is_replaced else parts
+    def _unless_cut(self, file_format: FileFormat, contents: Content) -> Content:
+        """A timeline that was cut short leaves its tasks to a poorer format, if there is one."""
+        if not file_format.reader or all(map(self._reader(file_format).is_whole, self._inputs.names(file_format))):
+            return contents
+        others = self._inputs.choose(self._provided | {file_format: contents & ~Content.DEVICE})
+        is_replaced = any(Content.DEVICE in given for other, given in others.items() if other != file_format)
+        return contents & ~Content.DEVICE if is_replaced else contents
 
-    def _read(self, form: FileFormat, names: tuple[str, ...], target: Target) -> Iterator[None]:
-        if form.reader:
+    def _read(self, file_format: FileFormat, names: tuple[str, ...], target: Target) -> Iterator[None]:
+        if file_format.reader:
             for name in filter(self._unzippers.__contains__, names):
                 self._unzippers[name].finish()
-            yield from self._reader(form).finish(target, names)
+            yield from self._reader(file_format).finish(target, names)
             return
         assert self._access
         # CANN deletes old slices at its storage limit, and a framework its own files after its analysis.
@@ -128,16 +128,16 @@ class Imports:
             return
         self._opened = names[0]
         try:
-            if form.read:
-                yield from form.read(target, [File(name, partial(self._open, name, target)) for name in names])
-            elif form.query:
+            if file_format.read:
+                yield from file_format.read(target, [File(name, partial(self._open, name, target)) for name in names])
+            elif file_format.query:
                 for name in names:
-                    yield from self._query(form.query, name, target)
+                    yield from self._query(file_format.query, name, target)
         # SQLite's messages and column names quote the file, and Python decodes those strictly.
         except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
             target.report(self._opened, 0, f"cannot be read: {cause}", Damage.UNREADABLE)
-            if form.query and target.parts & TIMELINE and self._found(target) & target.parts & TIMELINE:
+            if file_format.query and target.contents & TIMELINE and self._found(target) & target.contents & TIMELINE:
                 self.staging.cut_short(None)
 
     def _query(self, query: ReadDatabase, name: str, target: Target) -> Iterator[None]:
@@ -168,29 +168,29 @@ class Imports:
         # A framework's trace has all of msprof's, so if that has no iterations there are none.
         had_all = (
             target.format == "trace_view"
-            and Content.DEVICE in target.parts
+            and Content.DEVICE in target.contents
             and any(len(each.tasks) for each in devices)
         )
         has_steps = len(self._store.marks) or staging.has_marks or len(staging.spare_marks) or had_all
-        for part, is_there in (
+        for content, is_there in (
             (Content.HOST, len(self.staging.ops)),
             (Content.DEVICE, any(len(device.tasks) for device in devices)),
             (Content.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
             (Content.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
         ):
-            found |= part if is_there else Content.NONE
+            found |= content if is_there else Content.NONE
         return found
 
-    def _target(self, form: FileFormat, prof: ProfReader | None) -> Target:
-        return Target(self._store, self.staging, form.name, self.chosen[form], prof)
+    def _target(self, file_format: FileFormat, prof: ProfReader | None) -> Target:
+        return Target(self._store, self.staging, file_format.name, self.chosen[file_format], prof)
 
-    def _reader(self, form: FileFormat) -> Reader:
-        if form not in self._readers:
-            assert form.reader
-            self._readers[form] = form.reader(self._store)
-        return self._readers[form]
+    def _reader(self, file_format: FileFormat) -> Reader:
+        if file_format not in self._readers:
+            assert file_format.reader
+            self._readers[file_format] = file_format.reader(self._store)
+        return self._readers[file_format]
 
     def _choose(self) -> None:
-        self.chosen = self._holdings.choose(self._gave)
-        exports = (form for form in self.chosen if not form.is_raw)
-        self._form_of = {name: form for form in exports for name in self._holdings.names(form)}
+        self.chosen = self._inputs.choose(self._provided)
+        exports = (file_format for file_format in self.chosen if not file_format.is_raw)
+        self._format_of = {name: file_format for file_format in exports for name in self._inputs.names(file_format)}

@@ -1,4 +1,4 @@
-"""MindSpore on GPUs and CPUs, old Ascend jobs, and the dataset pipeline. A form may use what earlier ones found."""
+"""MindSpore on GPUs and CPUs, old Ascend jobs, and the dataset pipeline. A reader may use what earlier ones found."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ _TASKS = Content.DEVICE | Content.KERNELS
 _side = partial(FileFormat, is_raw=True)
 _main = partial(FileFormat, is_raw=True, makes_capture=True)
 
-RAW_FORMS: tuple[FileFormat, ...] = (
+RAW_FORMATS: tuple[FileFormat, ...] = (
     _main("gpu", gpu.FILES, "gpu_op_execute_timestamp_0.txt", _TASKS | Content.HOST, gpu.read_gpu),
     _side("start_time", gpu_clock.FILES, "start_time_0.txt", Content.NONE, gpu_clock.read_gpu_clock),
     _main("step_ops", step_ops.FILES, "step_trace_profiling_0.txt", Content.ITERATIONS, step_ops.read_step_ops),
@@ -42,7 +42,7 @@ RAW_FORMS: tuple[FileFormat, ...] = (
     _main("minddata", pipeline.FILES, "pipeline_profiling_0.json", Content.DATASET, pipeline.read_pipeline),
     _side("device_queue", device_queue.FILES, "minddata_aicpu_0.txt", Content.NONE, device_queue.read_device_queue),
 )
-EXPORTED_FORMS: tuple[FileFormat, ...] = (
+EXPORTED_FORMATS: tuple[FileFormat, ...] = (
     FileFormat(
         "mindspore_tables",
         analysed.FILES,

@@ -35,11 +35,11 @@ def read_analysed(target: Target, files: list[File]) -> Iterator[None]:
     def named(prefix: str) -> list[File]:
         return [file for file in files if short_name(file.name).lower().startswith(prefix)]
 
-    # Steps for tasks that a richer form gave belong to that device, whatever the rank is.
+    # Steps for tasks that a richer format gave belong to that device, whatever the rank is.
     rank, others = note_rank(target, files[0]), target.store.devices.keys() | target.staging.devices.keys()
-    number, gives_tasks = min(others) if len(others) == 1 else rank, Content.DEVICE in target.parts
+    number, gives_tasks = min(others) if len(others) == 1 else rank, Content.DEVICE in target.contents
     device = Device(target, number)
-    for file in named("step_trace_raw") if Content.ITERATIONS in target.parts else ():
+    for file in named("step_trace_raw") if Content.ITERATIONS in target.contents else ():
         # An export's tasks may have been given a date that this table lacks.
         steps = (step for step in _steps(target, file) if gives_tasks or is_unix(step.start) == device.staged.dated)
         yield from stage_steps(target, number, steps, with_collectives=gives_tasks)

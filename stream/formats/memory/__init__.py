@@ -17,19 +17,19 @@ def _slices(name: str, stream: str, example: str, read: ReadFiles) -> FileFormat
     return FileFormat(name, stream + _SLICE, f"{example}.slice_*", read=read, is_raw=True)
 
 
-RAW_FORMS: tuple[FileFormat, ...] = (
+RAW_FORMATS: tuple[FileFormat, ...] = (
     _slices("npu_mem", r"npu_mem\.(?:data|app)\.[0-9]+", "npu_mem.*", cann.read_samples),
     _slices("npu_module_mem_data", r"npu_module_mem\.data\.[0-9]+", "npu_module_mem.*", cann.read_modules),
     _slices(
         "task_memory_info", r"(?:un)?aging\.additional\.task_memory_info", "*.task_memory_info", cann.read_ge_events
     ),
 )
-FRAMEWORK_FORMS: tuple[FileFormat, ...] = (
+FRAMEWORK_FORMATS: tuple[FileFormat, ...] = (
     _framework_table("operator_memory", Content.OP_MEMORY, tables.read_allocations),
     _framework_table("memory_record", Content.MEMORY_RECORDS, tables.read_records),
     _framework_table("npu_module_mem", Content.MODULE_MEMORY, tables.read_modules),
 )
-MSPROF_FORMS: tuple[FileFormat, ...] = (
+MSPROF_FORMATS: tuple[FileFormat, ...] = (
     FileFormat(
         "msprof_operator_memory",
         rf"(?:ge_)?operator_memory{_STAMPED}",

@@ -16,14 +16,14 @@ from .components import MODULES, assign_pools, name_modules
 
 def read_database(target: Target, tables: Tables) -> Iterator[None]:
     """The framework's tables come first, as they hold GE's rows too."""
-    if target.parts & Content.OP_MEMORY:
+    if target.contents & Content.OP_MEMORY:
         yield from _allocations(target, tables)
-    if target.parts & Content.MEMORY_RECORDS:
+    if target.contents & Content.MEMORY_RECORDS:
         yield from _records(target, tables)
         yield from _samples(target, tables)
-    if target.parts & (Content.OP_MEMORY | Content.MEMORY_RECORDS):
+    if target.contents & (Content.OP_MEMORY | Content.MEMORY_RECORDS):
         yield from _ge_events(target, tables)
-    if target.parts & Content.MODULE_MEMORY:
+    if target.contents & Content.MODULE_MEMORY:
         yield from _modules(target, tables)
 
 
@@ -69,9 +69,9 @@ def _ge_events(target: Target, tables: Tables) -> Iterator[None]:
         frees = map_distinct(lambda kind: tables.text(kind) == "release", bool, found["kind"])
         rows["name"], rows["pool"] = tables.interned(rows["owner"]), Pool.GE
         rows["action"] = np.where(frees, Action.FREE, Action.ALLOCATE)
-        if target.parts & Content.OP_MEMORY:
+        if target.contents & Content.OP_MEMORY:
             target.store.memory.add_events("NPU_OP_MEM", pick(rows, rows["size"] != 0))
-        if target.parts & Content.MEMORY_RECORDS:
+        if target.contents & Content.MEMORY_RECORDS:
             target.store.memory.add_records("NPU_OP_MEM", rows)
         yield
 
