@@ -22,7 +22,14 @@ from support.commands import Results, stepwatch
 from support.communication import assert_same, edited, finished, flat, varied, written
 from support.engine import files_of, live, one_pass, simulated
 from support.files import copy, write_files
-from support.vendor import communication_by_step, msprof_analyze_cluster, msprof_communication, msprof_export, ns
+from support.vendor import (
+    add_msprof_files,
+    communication_by_step,
+    msprof_analyze_cluster,
+    msprof_communication,
+    msprof_export,
+    ns,
+)
 
 TORCH = Job(level=1, framework="torch", layers=2, microbatches=3, jitter=0.05)
 JOBS = {
@@ -227,7 +234,7 @@ def test_side_streams_of_a_trace_go_to_the_collective_in_which_they_end(tmp_path
         return json.loads(re.sub(r"@[0-9]*([0-9]{3})\b", r"@\1", text))
 
     expected = with_short_groups(prof, tmp_path / "from-raw")
-    msprof_export(prof)
+    add_msprof_files(prof, "mindstudio_profiler_output/*.*")
     exported = copy(prof / "mindstudio_profiler_output", tmp_path / "PROF_1/mindstudio_profiler_output")
     assert_same(with_short_groups(exported.parent, tmp_path / "from-trace"), expected)
 

@@ -11,8 +11,8 @@ from support.commands import Results
 from support.engine import fed, files_in, one_pass
 from support.files import torch_range, write_files
 from support.jobs import write_rank
-from support.memory import C_CALL, C_RETURN, CALL, CLOCK, RETURN, START_NS, stack_files, ticks, vendor_results
-from support.vendor import ns
+from support.memory import C_CALL, C_RETURN, CALL, CLOCK, RETURN, START_NS, stack_files, ticks
+from support.vendor import ns, vendor_results
 
 BASE = CLOCK | {"FRAMEWORK/torch.op_range": torch_range("aten::add", ticks(1), ticks(2))}
 EDGES = [

@@ -13,6 +13,13 @@ from support.jobs import MODES, steps_of, write_rank, writes_of
 from support.vendor import msprof_export, ns, torch_npu_ops
 
 MS = 1_000_000
+TORCH = Job(framework="torch", warm_up=True)
+VENDOR_MODES = MODES | {
+    "warm-up": TORCH,
+    "warm-up-discards": replace(TORCH, slice_bytes=2048),
+    "warm-up-wrap": replace(TORCH, slice_bytes=2048, first_task_id=65_533),
+    "ring": replace(TORCH, context_parallel=True, replicas=3, level=1),
+}
 
 
 def export(job, root):
@@ -167,7 +174,7 @@ def test_impossible_jobs_are_refused(settings):
         Job(**settings)
 
 
-@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("job", VENDOR_MODES.values(), ids=VENDOR_MODES)
 def test_msprof_finds_the_true_totals(job, tmp_path):
     found, steps = export(job, tmp_path)
     assert found.native == (job.chip != "910a")
@@ -193,12 +200,12 @@ def test_msprof_finds_the_true_iterations(tmp_path):
 
 
 def test_torch_npu_finds_the_true_steps_and_queue_pairs(tmp_path):
-    capture, steps = write_rank(Job(framework="torch", details=True), tmp_path)
+    capture, steps = write_rank(replace(TORCH, details=True), tmp_path)
     found = torch_npu_ops(capture)
     marks = [(op["name"], op["start_ns"], op["end_ns"]) for op in found["ops"] if "ProfilerStep#" in op["name"]]
     assert marks[:-1] == [(f"ProfilerStep#{step.step}", step.start_ns, step.at_ns) for step in steps]
     ids = [[record["args"]["correlation_id"] for record in found[side]] for side in ("enqueues", "dequeues")]
-    assert ids[0] == ids[1] == list(range(1, len(ids[0]) + 1))
+    assert ids[0] == ids[1] == list(range(ids[0][0], ids[0][-1] + 1))
     assert sum("@aclnn" in record["name"] for record in found["dequeues"]) == sum(step.kernels for step in steps)
     matmul = next(op for op in found["ops"] if op["name"] == "aten::matmul")
     assert matmul["args"]["Input Dims"].startswith("8,2048,4096")

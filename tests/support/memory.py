@@ -1,16 +1,9 @@
-"""Encoders of the memory and Python stack files, and the frameworks' own readers of them as oracles."""
+"""Encoders of the memory and Python stack files."""
 
-import json
 import struct
-import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
-from support.commands import read_csv
 from support.files import anchor
-from support.vendor import _parse_torch_npu, _run, _setting
 
 MB = 1 << 20
 START_NS = 1_780_000_000_000_000_000
@@ -112,62 +105,3 @@ def stack_files(edges, layout="6.0"):
     calls = (struct.pack("<4QB", time, thread, 1, keys[name], tag) for time, thread, tag, name in edges)
     names = (tlv(record, struct.pack("<Q", key) + tlv(field, name.encode())) for name, key in keys.items() if name)
     return {f"{folder}tracer_func": b"".join(calls), f"{folder}tracer_hash": b"".join(names)}
-
-
-def vendor_results(framework, capture):
-    """The memory tables by name, and for torch_npu `frames`. CANN's rows are those that msprof has exported."""
-    is_torch = framework == "torch"
-    program = sys.executable if is_torch else _setting("STEPWATCH_MINDSPORE")
-    arguments = [_setting("STEPWATCH_TORCH_NPU")] if is_torch else []
-    with tempfile.TemporaryDirectory() as folder:
-        script = f"import sys; sys.path[:0] = [{str(Path(__file__).parent.parent)!r}]; " + (
-            "from support.memory import _analyse_torch; _analyse_torch(*sys.argv[1:])" if is_torch else _MINDSPORE
-        )
-        _run([program, "-c", script, capture, folder, *arguments])
-        results = {path.stem: read_csv(path) for path in Path(folder).glob("*.csv")}
-        return results | {path.stem: json.loads(path.read_text()) for path in Path(folder).glob("frames.json")}
-
-
-_MINDSPORE = """from pathlib import Path
-from mindspore.profiler.analysis.viewer.ascend_memory_viewer import AscendMemoryViewer
-from mindspore.profiler.analysis.viewer.ascend_op_memory_viewer import AscendOpMemoryViewer
-capture, output = sys.argv[1:]
-exported = next(Path(capture).glob("PROF_*/mindstudio_profiler_output"), output)
-for viewer in (AscendMemoryViewer, AscendOpMemoryViewer):
-    viewer(
-        profile_memory=True, rank_id=0, activities=["CPU", "NPU"], ascend_ms_dir=output,
-        framework_path=capture + "/FRAMEWORK", ascend_profiler_output_path=output,
-        msprof_profile_output_path=str(exported),
-    ).save()
-"""
-
-
-def _analyse_torch(capture, output, root):
-    _parse_torch_npu(root, capture, Path(output, "ops.json"))
-    from torch_npu.profiler.analysis.prof_bean._npu_module_mem_bean import NpuModuleMemoryBean
-    from torch_npu.profiler.analysis.prof_common_func._constant import Constant
-    from torch_npu.profiler.analysis.prof_common_func._file_manager import FileManager
-    from torch_npu.profiler.analysis.prof_common_func._file_tag import FileTag
-    from torch_npu.profiler.analysis.prof_common_func._tree_builder import TreeBuilder
-    from torch_npu.profiler.analysis.prof_parse._fwk_file_parser import FwkFileParser
-    from torch_npu.profiler.analysis.prof_view import _memory_prepare_parser, _memory_view_parser
-
-    parser = FwkFileParser(capture)
-    Path(output, "frames.json").write_text(json.dumps(parser.get_python_trace_data({})))
-    ops, (enqueues, dequeues) = parser.get_file_data_by_tag(FileTag.TORCH_OP), parser.get_task_queue_data()
-    settings = {"profiler_path": capture, "output_path": output, Constant.EXPORT_TYPE: [Constant.Text]}
-    settings[Constant.ACTIVITIES] = [Constant.NPU_ACTIVITIES]
-    known = {
-        Constant.TREE_BUILD_PARSER: TreeBuilder.build_tree(ops, enqueues),
-        Constant.TORCH_OP_PARSER: ops,
-        Constant.TASK_QUEUE_PARSER: {Constant.ENQUEUE_DATA: enqueues, Constant.DEQUEUE_DATA: dequeues},
-    }
-    # It would ask an installed CANN for its version.
-    _memory_prepare_parser.CannPackageManager = mock.Mock(is_support_default_export_db=lambda: False)
-    status, prepared = _memory_prepare_parser.MemoryPrepareParser("prepare", settings).run(known)
-    assert status == Constant.SUCCESS
-    status, _ = _memory_view_parser.MemoryViewParser("view", settings).run({Constant.MEMORY_PREPARE: prepared})
-    assert status == Constant.SUCCESS
-    for path in Path(capture).glob("PROF_*/mindstudio_profiler_output/npu_module_mem_*.csv"):
-        rows = [bean.row for bean in FileManager.read_csv_file(str(path), NpuModuleMemoryBean)]
-        FileManager.create_csv_file(output, rows, "npu_module_mem.csv", NpuModuleMemoryBean.SHOW_HEADERS)

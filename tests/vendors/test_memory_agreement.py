@@ -26,10 +26,9 @@ from support.memory import (
     driver_sample,
     mindspore_totals,
     module_sample,
-    vendor_results,
 )
 from support.tables import differences
-from support.vendor import msprof_export
+from support.vendor import add_msprof_files, vendor_results
 
 TABLES = "operator_memory", "memory_record", "npu_module_mem"
 FILES = "--files", ",".join(TABLES)
@@ -148,7 +147,7 @@ def simulated_capture(framework, root, version="1.0"):
 def assert_agreement(framework, capture, tmp_path):
     ours = Results.of(capture, tmp_path / "out", *FILES)
     exported = copy(capture, tmp_path / "vendor" / capture.name)
-    msprof_export(next(exported.glob("PROF_*")))
+    add_msprof_files(next(exported.glob("PROF_*")), "mindstudio_profiler_output/*.*")
     theirs = vendor_results(framework, exported)
     for row in theirs["operator_memory"]:
         if row["Name"].startswith("cann::") and row["Release Total Reserved(MB)"] == "0.0":

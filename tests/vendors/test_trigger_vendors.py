@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import PATIENCE_S, Daemon, stepwatch, until
+from support.vendor import torch_npu_dynamic_config
 
 SUPPORT = Path(__file__).parents[1] / "support"
 CONFIG = """
@@ -60,15 +60,15 @@ def test_the_daemon_alone_gets_three_windows_from_real_mindspore(captures, tmp_p
 
 
 def test_torch_npus_parser_takes_the_file(tmp_path):
-    root = os.environ.get("STEPWATCH_TORCH_NPU") or pytest.skip("STEPWATCH_TORCH_NPU is not set")
+    defaults, text = torch_npu_dynamic_config(None)
+    assert defaults["active"] == 1
+    (path := tmp_path / "profiler_config.json").write_text(text)
 
     def parsed():
-        command = sys.executable, SUPPORT / "dynamic_torch.py", root, tmp_path / "profiler_config.json"
-        return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+        return torch_npu_dynamic_config(path.read_text())[0]
 
-    assert parsed()["active"] == 1
     stepwatch("capture", tmp_path, "--state", tmp_path, "--start-step", 70, "--steps", 4, "--level", 1)
     assert parsed() == {"valid": True, "start_step": 70, "active": 4, "analyse": False, "level": "Level1"}
-    if "mstx" in json.loads((tmp_path / "profiler_config.json").read_text())["experimental_config"]:
+    if "mstx" in json.loads(text)["experimental_config"]:
         stepwatch("capture", tmp_path, "--state", tmp_path)
         assert parsed() == {"valid": True, "start_step": -1, "active": 5, "analyse": False, "level": "Level1"}

@@ -8,13 +8,13 @@ import pytest
 
 from stepwatch.stream.simulator import Job
 from support.commands import Results, analyze
-from support.files import copy
 from support.jobs import MODES, write_rank
-from support.vendor import msprof_export, ns, torch_npu_ops
+from support.vendor import add_msprof_files, msprof_export, ns, torch_npu_ops
 
 # The phases of an MC2 kernel, which come from aicpu.data, and the simulator's mstx texts.
 NO_TASK = re.compile(r"(StartServer|Task[A-Z]\w+|Finalize|train) \d|batch ready")
 _BARE = re.compile("(?<=^Enqueue)@.*")  # torch_npu's reader leaves the op out of an enqueue's name
+EXPORT_FORMATS = "msprof_*.db", "*/msprof_[0-9]*.json"
 BUSY = {"stages": 3, "microbatches": 3, "layers": 2, "run_ahead": 1, "fault_every": 2, "seed": 7}
 
 
@@ -23,7 +23,7 @@ def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
     # A wrap that falls on a mix kernel has its own test.
     job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
     capture, _ = write_rank(job, tmp_path / "run", rank=2)
-    theirs = msprof_export(copy(next(capture.glob("PROF_*"), capture), tmp_path / "vendor/PROF_1"))
+    theirs = msprof_export(next(capture.glob("PROF_*"), capture))
     ours = Results.of(capture, tmp_path / "out")
     # The vendor has only its Python path for the 910A, which rounds times through floats.
     tolerance = 0 if theirs.native else 256
@@ -67,7 +67,7 @@ def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
 
 def test_msprof_loses_a_mix_kernel_on_which_the_ids_wrap(tmp_path):
     capture, truth = write_rank(replace(MODES["aicpu-level1-wrap"], **BUSY), tmp_path / "run", rank=2)
-    theirs = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1"))
+    theirs = msprof_export(next(capture.glob("PROF_*")))
     assert [step["compute_ns"] for step in analyze(capture)] == [step.compute_ns for step in truth]
     assert [e["args"]["Task Id"] for e in theirs.slices("Ascend Hardware") if e["name"] == "MIX_AIC"] == [0]
 
@@ -75,7 +75,7 @@ def test_msprof_loses_a_mix_kernel_on_which_the_ids_wrap(tmp_path):
 @pytest.mark.parametrize("mode", ["static", "950-static", "910a-static"])
 def test_msprof_agrees_on_the_step_trace(mode, tmp_path):
     capture, _ = write_rank(MODES[mode], tmp_path / "run")
-    rows = msprof_export(copy(next(capture.glob("PROF_*")), tmp_path / "vendor/PROF_1")).tables["step_trace"]
+    rows = msprof_export(next(capture.glob("PROF_*"))).tables["step_trace"]
     # The vendor's table ends an iteration one task before the model does.
     expected = [(int(row["Iteration ID"]), ns(row["Iteration Time(us)"]) + 600) for row in rows]
     assert [(step["step"], step["duration_ns"]) for step in analyze(capture)] == expected
@@ -83,7 +83,7 @@ def test_msprof_agrees_on_the_step_trace(mode, tmp_path):
 
 def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
     capture, _ = write_rank(Job(framework="torch", details=True), tmp_path / "run")
-    theirs = torch_npu_ops(copy(capture, tmp_path / "vendor" / capture.name))
+    theirs = torch_npu_ops(capture)
     events = Results.of(capture, tmp_path / "out").slices("Python")
     for kind, category in (("ops", "cpu_op"), ("enqueues", "enqueue"), ("dequeues", "dequeue")):
         ours = sorted(
@@ -100,11 +100,11 @@ def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
     job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
     capture, _ = write_rank(job, tmp_path / "run", rank=2)
     raw, prof = analyze(capture), next(capture.glob("PROF_*"), capture)
-    msprof_export(prof)
+    add_msprof_files(prof, *EXPORT_FORMATS)
     for folder in prof.glob("*/data"):
         shutil.rmtree(folder)
     names = "step", "duration_ns", "compute_ns", "communication_ns", "bubble_ns", "kernels"
-    for form in ("msprof_*.db", "*/msprof_[0-9]*.json"):
+    for form in EXPORT_FORMATS:
         for path in prof.glob(form):
             exported = [step[name] for step in analyze(capture) for name in names]
             assert exported == pytest.approx([step[name] for step in raw for name in names], abs=1000, rel=0), form
