@@ -8,7 +8,6 @@ import msgspec
 from .config import Config, ConfigError
 from .server.routes import Server
 from .server.tls import identity_of
-from .server.token import publish
 from .system.safe_text import describe
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ def reload(server: Server, read_config: Callable[[], Config]) -> bool:
         new = read_config()
         identity = identity_of(new)
         if identity and server.identity:
-            publish(old.state_folder, identity)
+            server.access.announce(server.url, identity.certificate)
             server.identity = identity
     except (ConfigError, OSError) as error:
         log.error("the config was not reloaded, and the old one stays: %s", describe(error))

@@ -1,10 +1,8 @@
 """The daemon as a process: its folders, limits and signals."""
 
 import logging
-import os
 import resource
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,7 +15,7 @@ from .live.state_db import StateFile, locked
 from .reload import reload
 from .server.routes import Server, serving
 from .server.tls import identity_of
-from .server.token import TOKEN, announced, own_token, publish
+from .server.token import AccessFiles
 from .system.logs import logging_to_stderr
 from .system.sd_notify import Notifier
 from .trigger.manager import Triggers
@@ -53,7 +51,8 @@ def run_daemon(
         lines = stack.enter_context(logging_to_stderr())
         stack.enter_context(locked(config.state_folder))
         state = stack.enter_context(closing(StateFile(config.state_folder)))
-        service, token = Service(config, state), own_token(config.state_folder)
+        service = Service(config, state)
+        access = stack.enter_context(closing(AccessFiles(config.state_folder)))
         # A scrape that is under way must be done with the state before that is closed.
         stack.callback(service.registry.lock.acquire)
 
@@ -64,17 +63,13 @@ def run_daemon(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
         try:
-            server = Server(listen, service, token, identity)
+            server = Server(listen, service, access, identity)
         except OSError as error:
             raise OSError(error.errno, f"cannot listen on {config.listen}: {error.strerror}") from None
         server.collectors.register(triggers := Triggers(service))
         stack.enter_context(serving(server))
-        if identity:
-            publish(config.state_folder, identity)
-        local = stack.enter_context(announced(config.state_folder, server.url))
-        # A service's log is read by more people than may read the captures.
-        link = f"/ needs the token in {config.state_folder / TOKEN}" if _is_service() else f"/?token={token}"
-        log.info("status page: %s%s", local, link)
+        access.announce(server.url, identity.certificate if identity else None)
+        log.info("status page: %s", access.status_page())
         log.info("serving %s/metrics; final files go to %s", server.url, config.output_folder)
         if on_start:
             on_start(service)
@@ -87,6 +82,7 @@ def run_daemon(
                 notifier.reloading()
                 config_is_good = reload(server, read_config)
                 notifier.ready()
+            access.keep_on_disk()
             triggers.tend()
             notifier.working(lambda: _status(service, config_is_good))
             lines.keep_house()
@@ -95,10 +91,6 @@ def run_daemon(
         notifier.ready()
         service.run(each_round)
     log.info("stopped")
-
-
-def _is_service() -> bool:
-    return not sys.stderr.isatty() and any(name in os.environ for name in ("INVOCATION_ID", "KUBERNETES_SERVICE_HOST"))
 
 
 def _status(service: Service, config_is_good: bool) -> str:

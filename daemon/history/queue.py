@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..system.sqlite import Format, open_database
+from ..system.sqlite import Database, Format
 from .partitions import Partition
 
 _FORMAT = Format(
@@ -31,9 +31,9 @@ class Queue:
     """Any thread may use it. It raises sqlite3.Error when the disk is full."""
 
     def __init__(self, path: Path) -> None:
-        self._db, self._lock = open_database(path, _FORMAT), threading.Lock()
+        self._db, self._lock = Database(path, _FORMAT), threading.Lock()
         self.bytes: int = self._db.execute("SELECT coalesce(sum(length(data)), 0) FROM batches").fetchone()[0]
-        self._most_bytes = path.stat().st_size
+        self._most_bytes = path.stat().st_size if path.exists() else 0
 
     def close(self) -> None:
         with self._lock:

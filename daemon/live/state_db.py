@@ -13,7 +13,7 @@ import msgspec
 from ...exporters.series.labels import Labels
 from ...exporters.series.saved import SavedSeries
 from ..errors import StateError
-from ..system.sqlite import Format, open_database
+from ..system.sqlite import Database, Format
 from .counted_steps import Ledger
 
 STATE_VERSION = 1
@@ -62,7 +62,7 @@ class StateFile:
 
     def __init__(self, folder: Path) -> None:
         self._series: list[Owned] = []
-        self._db = open_database(folder / FILE, _FORMAT, self._load)
+        self._db = Database(folder / FILE, _FORMAT, self._load)
 
     def close(self) -> None:
         self._db.close()

@@ -24,6 +24,7 @@ from ..live.loop import Service
 from .api import Api, ApiError
 from .connections import BoundedServer
 from .tls import Identity
+from .token import AccessFiles
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,10 @@ Answer = tuple[HTTPStatus, str, bytes]
 
 
 class Server(BoundedServer):
-    def __init__(self, address: tuple[str, int], service: Service, token: str, identity: Identity | None) -> None:
-        self.service, self.token = service, token
+    def __init__(
+        self, address: tuple[str, int], service: Service, access: AccessFiles, identity: Identity | None
+    ) -> None:
+        self.service, self.access = service, access
         self.collectors = CollectorRegistry()  # whatever is served after the series and the daemon's figures
         ProcessCollector(registry=self.collectors)
         super().__init__(address, _Handler, identity)
@@ -117,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
         scheme, _, stated = self.headers.get("Authorization", "").partition(" ")
         token = stated.strip() if scheme.lower() in ("bearer", "token") else query.get("token", "")
         try:
-            if not hmac.compare_digest(token.encode(), self.server.token.encode()):
+            if not hmac.compare_digest(token.encode(), self.server.access.token.encode()):
                 raise ApiError(HTTPStatus.UNAUTHORIZED, "this needs the token in the daemon's state folder")
             return HTTPStatus.OK, JSON, Api(self.server.service, query).answer(path.removeprefix(API))
         except ApiError as error:

@@ -1,42 +1,94 @@
-"""The token that guards /api/v1, and how the commands find a running daemon: both are files in its state folder."""
+"""The token that guards /api/v1, and the other files in the state folder by which commands find a running daemon."""
 
-import os
+import logging
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from .tls import Identity
+from ..system.disk import replacing
+from ..system.safe_text import describe
+
+log = logging.getLogger(__name__)
 
 TOKEN, URL, CERTIFICATE = "token", "url", "certificate.pem"
+CHECK_SECONDS = 2
 _ANY_ADDRESS = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
 
 
-def own_token(state: Path) -> str:
-    """It stays the same across restarts, so that links keep working. Deleting the file changes it."""
-    with open(state / TOKEN, "a+", encoding="ascii", errors="ignore", opener=partial(os.open, mode=0o600)) as file:
-        os.fchmod(file.fileno(), 0o600)
-        file.seek(0)
-        if not (token := file.read().strip()):
-            file.write(token := secrets.token_urlsafe(24))
-        return token
+class AccessFiles:
+    """No failure to write them stops the daemon. Metrics need no token, and `keep_on_disk` tries again."""
+
+    def __init__(self, state: Path) -> None:
+        self._state = state
+        self._texts: dict[str, str] = {}  # by file name
+        self._saved: set[str] = set()
+        self._is_failing = False
+        self._check_due = 0.0
+        # The token stays the same across restarts, so that links keep working.
+        with suppress(FileNotFoundError):
+            if token := (state / TOKEN).read_text("ascii", "ignore").strip():
+                self._texts[TOKEN] = token
+                self._saved.add(TOKEN)
+                with suppress(OSError):
+                    (state / TOKEN).chmod(0o600)
+        self._texts.setdefault(TOKEN, _new_token())
+
+    @property
+    def token(self) -> str:
+        return self._texts[TOKEN]
+
+    def announce(self, url: str, certificate: str | None) -> None:
+        """Call it again with a renewed certificate. Commands accept only that one, whoever signed it."""
+        for anywhere, loopback in _ANY_ADDRESS.items():
+            url = url.replace(anywhere, loopback)
+        # The URL comes last, since it tells commands that a daemon is running.
+        if certificate:
+            self._texts[CERTIFICATE] = certificate
+        self._texts[URL] = url + "\n"
+        self._saved -= {CERTIFICATE, URL}
+        self._check_due = 0.0
+        self.keep_on_disk()
+
+    def status_page(self) -> str:
+        """The link for the log. It holds the token only on a terminal: more people may read a log than the captures."""
+        url = self._texts[URL].strip()
+        if sys.stderr.isatty():
+            return f"{url}/?token={self.token}"
+        return f"{url}/ needs the token in {self._state / TOKEN}"
+
+    def keep_on_disk(self) -> None:
+        """Writes the files that could not be written, or have been deleted. Call it in every round of the loop."""
+        if time.monotonic() < self._check_due:
+            return
+        self._check_due = time.monotonic() + CHECK_SECONDS
+        try:
+            for name in list(self._saved):
+                if not (self._state / name).exists():
+                    self._saved.remove(name)
+                    if name == TOKEN:  # deleting the file is how a user revokes the token
+                        self._texts[TOKEN] = _new_token()
+                        log.warning("%s was deleted, so the API has a new token", self._state / TOKEN)
+            for name, text in self._texts.items():
+                if name not in self._saved:
+                    self._write(name, text)
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                log.warning("commands cannot reach the daemon until its files can be written: %s", describe(error))
+            self._is_failing = True
+
+    def close(self) -> None:
+        with suppress(OSError):
+            (self._state / URL).unlink()
+
+    def _write(self, name: str, text: str) -> None:
+        self._state.mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(self._state / name, 0o600 if name == TOKEN else 0o644, f"{name}.new") as file:
+            file.write(text.encode())
+        self._saved.add(name)
 
 
-def publish(state: Path, identity: Identity) -> None:
-    """The commands accept only this certificate, whatever names it has and whoever signed it."""
-    scratch = state / f"{CERTIFICATE}.new"
-    scratch.write_text(identity.certificate)
-    scratch.replace(state / CERTIFICATE)
-
-
-@contextmanager
-def announced(state: Path, url: str) -> Iterator[str]:
-    """Gives the URL by which this host reaches the daemon."""
-    for anywhere, loopback in _ANY_ADDRESS.items():
-        url = url.replace(anywhere, loopback)
-    (state / URL).write_text(url + "\n")
-    try:
-        yield url
-    finally:
-        (state / URL).unlink(missing_ok=True)
+def _new_token() -> str:
+    return secrets.token_urlsafe(24)

@@ -48,7 +48,7 @@ def test_all_of_the_api_needs_the_token_which_only_its_owner_can_read(daemon):
             assert daemon.get(f"/api/v1/{path}", **headers)[0] == 401
     assert daemon.get(f"/api/v1/runs?token={daemon.token}")[0] == 200
     assert (daemon.state / "token").stat().st_mode & 0o777 == 0o600
-    assert f"/?token={daemon.token}" in daemon.log
+    assert daemon.token not in daemon.log
     assert "<b>" not in daemon.get("/metrics")[1] + daemon.get("/")[1]
 
 
