@@ -3,14 +3,16 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from ..exporters.manifest import Manifest
-from ..stream.engine import Progress
+from ..stream.engine import Engine, Progress
 from ..stream.formats.registry import file_format_of
 from ..stream.results import Finished, Step
+from ..stream.spikes.explanation import spell
 from .config import Config, ConfigError, step_ranges
 from .discovery.own_output import is_merged_trace
 from .discovery.paths import is_mac_metadata
@@ -44,7 +46,10 @@ def find_captures(path: str | os.PathLike[str], on_skip: OnSkip = _raise_or_warn
 
 
 class Analysis:
-    """Iterate over it for the steps. After that, `manifest` says what was damaged and `folder` where the files are."""
+    """Iterate over it for the steps. Each iteration reads the capture from its start.
+
+    Afterwards, `manifest` says what was damaged, `notes` what is lacking, and `folder` where the final files are.
+    """
 
     def __init__(
         self,
@@ -55,34 +60,36 @@ class Analysis:
         keep_links: bool = False,
         jobs: int | None = 1,
     ) -> None:
-        self.reading = Reading(source, config or Config(), keep_links=keep_links, jobs=jobs)
+        self._new_reading = partial(Reading, source, config or Config(), keep_links=keep_links, jobs=jobs)
+        self.reading = self._new_reading()
         self.manifest: Manifest | None = None
+        self.notes: list[str] = []
         self.folder: Path | None = None
         self._steps = step_ranges(self.reading.config.steps)
-        self._found_chosen = False
-        self._held = False
+        self._found_chosen = self._has_begun = False
+        self._held: ExitStack | None = None
         self._output, self._on_progress = output, on_progress
 
     def __iter__(self) -> Iterator[Step]:
-        return (step for step, _, _ in self.finished() if self._is_chosen(step.step))
-
-    def _is_chosen(self, number: int | None) -> bool:
-        return not self._steps or (number is not None and any(first <= number <= last for first, last in self._steps))
+        return (step for step, _, _ in self.finished() if self._steps.includes(step.step))
 
     @contextmanager
     def opened(self) -> Iterator[Self]:
         """Inside, `reading` with its engine, store and spool stays open after the last step. It is closed on exit."""
-        was_held, self._held = self._held, True
-        try:
-            yield self
-        finally:
-            if not was_held:
-                self.reading.close()
+        with ExitStack() as stack:
+            self._held = stack
+            try:
+                yield self
+            finally:
+                self._held = None
 
     def finished(self) -> Iterator[Finished]:
         """The steps, with their links if those are kept."""
-        reading = self.reading
-        with self.opened():
+        if self._has_begun:
+            self.reading = self._new_reading()
+        self._has_begun, reading = True, self.reading
+        with ExitStack() as own:
+            (self._held or own).callback(reading.close)
             total = survey(reading.source).bytes
             try:
                 yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
@@ -92,23 +99,38 @@ class Analysis:
             self.manifest = reading.manifest()
             if self._steps and not self._found_chosen:
                 self.manifest.notes.append("it has none of the steps that were asked for")
+            self.notes = [*self.manifest.notes, *_time_between_steps(reading.engine)]
             if self._output is not None and self.manifest.has_content:
-                self.folder = self._write(self.manifest, Path(self._output).resolve())
+                self.folder = self._write(reading, self.manifest, Path(os.path.realpath(self._output)))
 
     def _steps_in(self, progress: Progress, doing: str, amounts: Callable[[], tuple[int, int]]) -> Iterator[Finished]:
         for found in progress:
             if isinstance(found, Finished):
-                self._found_chosen |= self._is_chosen(found.step.step)
+                self._found_chosen |= self._steps.includes(found.step.step)
                 yield found
             else:
                 self._on_progress(doing, *amounts())
 
-    def _write(self, manifest: Manifest, output: Path) -> Path:
+    def _write(self, reading: Reading, manifest: Manifest, output: Path) -> Path:
         floor = self.reading.config.command_min_free_mb
-        with closing(finalize(self.reading, manifest, output, lambda _: require_space(output, floor))) as writing:
+        with closing(finalize(reading, manifest, output, lambda _: require_space(output, floor))) as writing:
             while True:
                 try:
                     next(writing)
                 except StopIteration as done:
                     return Path(done.value)
                 self._on_progress("writing", 0, None)
+
+
+def _time_between_steps(engine: Engine) -> Iterator[str]:
+    """A device's own marks do not cover all of its time, so its steps are shorter here than in `explain`."""
+    total = count = 0
+    for steps in engine.steps.values():
+        for rows in steps.table.blocks() if steps.on_device else ():
+            gaps = (rows["start"][1:] - rows["end"][:-1])[rows["number"][1:] == rows["number"][:-1] + 1]
+            total, count = total + int(gaps.sum()), count + len(gaps)
+    if count and total // count >= 1000:
+        yield (
+            f"its steps are marked by the device, and on average {spell(total / count)} pass between two of them. "
+            "That time is in no step's duration_ns; explain and diff add it to the next step as free time"
+        )

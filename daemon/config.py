@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from ..stream.step_ranges import StepRanges
 from .errors import ConfigError as ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -148,7 +149,7 @@ def level_number(text: str) -> int:
     return int(match[1])
 
 
-def step_ranges(steps: str | int | tuple[str | int, ...]) -> tuple[tuple[int, int], ...]:
+def step_ranges(steps: str | int | tuple[str | int, ...]) -> StepRanges:
     """From `3,5-7`, or a list of such."""
     text = ",".join(map(str, steps)) if isinstance(steps, tuple) else str(steps)
     ranges = []
@@ -157,7 +158,7 @@ def step_ranges(steps: str | int | tuple[str | int, ...]) -> tuple[tuple[int, in
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ConfigError(f"steps must be numbers and rising ranges, such as 3,5-7, not {word!r}")
         ranges.append((int(match[1]), int(match[2] or match[1])))
-    return tuple(ranges)
+    return StepRanges(ranges)
 
 
 def load(path: Path) -> Config:

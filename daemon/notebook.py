@@ -67,7 +67,7 @@ def open_capture(
 
 def _warn(problems: list[str]) -> None:
     if problems:
-        more = f" (and {len(problems) - 1} more: see .problems)" * (len(problems) > 1)
+        more = f" (and {len(problems) - 1} more: see .problems)" if len(problems) > 1 else ""
         warnings.warn(printable(problems[0]) + more, DamageWarning, stacklevel=3)
 
 
@@ -97,7 +97,7 @@ class Captures:
             assert manifest
             records += map(analysis.reading.record, steps)
             self.problems += [f"{source.folder}/{problem}" for problem in manifest.problems]
-            self.notes += [f"{manifest.capture}: {note}" for note in manifest.notes]
+            self.notes += [f"{manifest.capture}: {note}" for note in analysis.notes]
             self.manifests.append(manifest)
             self._sources.append(source)
         if not self._sources:
@@ -160,8 +160,7 @@ class Captures:
                 }
 
     def _chosen(self, rows: Array) -> Array:
-        ranges, step = step_ranges(self._config.steps), rows["step"]
-        return pick(rows, np.any([(step >= low) & (step <= high) for low, high in ranges], axis=0)) if ranges else rows
+        return pick(rows, step_ranges(self._config.steps).mask(rows["step"]))
 
 
 def _repeated(value: object, count: int) -> Array:

@@ -1,6 +1,7 @@
 """What the commands share: options, the config that they make, and errors in plain words."""
 
 import gc
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,10 +58,10 @@ def engine_options(command: F) -> F:
             type=click.FloatRange(0, 10**9, min_open=True),
             callback=finite,
             metavar="MB",
-            help="Split a larger trace at step edges.  [default: 500]",
+            help="Split a larger trace into parts.  [default: 500]",
         ),
         click.option("--indent", is_flag=True, default=None, help="Indent the JSON files."),
-        click.option("--gzip", is_flag=True, default=None, help="Zip the trace."),
+        click.option("--gzip", is_flag=True, default=None, help="Gzip the trace."),
         click.option(
             "--files",
             multiple=True,
@@ -114,6 +115,13 @@ def explained() -> Iterator[None]:
         raise
     except OSError as error:
         raise click.ClickException(printable(describe(error))) from None
+
+
+def end_as_at_ctrl_c() -> None:
+    """`timeout`, a CI runner and a closed terminal stop a command by signals that would skip its cleaning up."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            signal.signal(number, signal.default_int_handler)
 
 
 def run_options(command: F) -> F:

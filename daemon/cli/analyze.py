@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from ._options import EXISTING, FOLDER, config_from, engine_options, explained, importing, jobs_option
-from ._signals import end_as_at_ctrl_c
+from ._options import EXISTING, FOLDER, config_from, end_as_at_ctrl_c, engine_options, explained, importing, jobs_option
 
 
 @click.command()
@@ -32,4 +31,4 @@ def analyze(
 
     end_as_at_ctrl_c()
     with explained():
-        sys.exit(0 if analyze_paths(paths, config_from(file, **options), output, as_json, jobs) else 1)
+        sys.exit(analyze_paths(paths, config_from(file, **options), output, as_json, jobs))

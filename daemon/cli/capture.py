@@ -3,8 +3,7 @@ from pathlib import Path
 import click
 
 from ..config import MAX_STEPS, level_number
-from ._options import EXISTING_FOLDER, config_from, daemon_options, explained, finite
-from ._signals import end_as_at_ctrl_c
+from ._options import EXISTING_FOLDER, config_from, daemon_options, end_as_at_ctrl_c, explained, finite
 
 
 @click.command()

@@ -53,4 +53,4 @@ def diff(
 
     with explained():
         sides = Selection.typed(a), Selection.typed(b)
-        sys.exit(0 if diff_selections(sides, config_from(file, **options), fail_over, as_json, top, jobs) else 1)
+        sys.exit(diff_selections(sides, config_from(file, **options), fail_over, as_json, top, jobs))

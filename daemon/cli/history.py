@@ -5,8 +5,7 @@ import click
 from msgspec.structs import replace
 
 from ..config import HistorySettings
-from ._options import EXISTING, FOLDER, config_from, config_option, counter_mhz_option, explained
-from ._signals import end_as_at_ctrl_c
+from ._options import EXISTING, FOLDER, config_from, config_option, counter_mhz_option, end_as_at_ctrl_c, explained
 
 
 @click.command()
@@ -32,4 +31,4 @@ def history(
             raise click.UsageError("name the history's folder with --output, or give a config that has [history]")
         settings = config.history or HistorySettings()
         settings = replace(settings, path=output or settings.path, kernels=kernels or settings.kernels)
-        sys.exit(0 if write_history(paths, config.changed(history=settings)) else 1)
+        sys.exit(write_history(paths, config.changed(history=settings)))

@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from ._options import EXISTING, config_from, config_option, counter_mhz_option, explained, finite
-from ._signals import end_as_at_ctrl_c
+from ._options import EXISTING, config_from, config_option, counter_mhz_option, end_as_at_ctrl_c, explained, finite
 
 
 @click.command()
@@ -67,4 +66,4 @@ def merge(
     request = Request(paths, output, layers, round(max_skew * 10**9), jobs, as_json)
     end_as_at_ctrl_c()
     with explained():
-        sys.exit(0 if merge_paths(request, config_from(file, **options)) else 1)
+        sys.exit(merge_paths(request, config_from(file, **options)))

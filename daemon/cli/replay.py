@@ -1,8 +1,8 @@
+import sys
 from pathlib import Path
 
 import click
 
-from ..system.safe_text import printable
 from ._options import EXISTING_FOLDER, counter_mhz_option, explained, finite
 
 
@@ -23,5 +23,4 @@ def replay(capture: Path, dest: Path, speed: float, counter_mhz: float | None) -
     from ..commands.replay import replay_captures
 
     with explained():
-        for folder in replay_captures(capture, dest, speed, counter_mhz):
-            click.echo(f"wrote {printable(folder)}", err=True)
+        sys.exit(replay_captures(capture, dest, speed, counter_mhz))

@@ -1,12 +1,13 @@
 """`analyze` on a terminal: a table of steps."""
 
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from ...stream.results import Step
+from ...stream.spikes.explanation import counted
 from ..reading.reader import Reading
 from ..system.safe_text import printable
 from . import terminal
@@ -21,6 +22,26 @@ _TIMES = {
     "Overlap": "overlapped_ns",
 }
 _COUNTS = {"Kernels": "kernels", "Host ops": "host_ops"}
+_FIGURES = *_TIMES.values(), *_COUNTS.values()
+
+
+class _Means:
+    """Each figure's mean over the steps that have it."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.known: Counter[str] = Counter()
+        self._sums: Counter[str] = Counter()
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        for name in _FIGURES:
+            if (value := getattr(step, name)) is not None:
+                self.known[name] += 1
+                self._sums[name] += value
+
+    def figures(self) -> dict[str, float | None]:
+        return {name: self._sums[name] / self.known[name] if self.known[name] else None for name in _FIGURES}
 
 
 class Rows:
@@ -30,19 +51,27 @@ class Rows:
         self.first: list[Step] = []
         self.last: deque[Step] = deque(maxlen=ROWS_AT_EACH_END)
         self.count = 0
-        self.reasons: dict[str, None] = {}
-        self._sums = {name: [0, 0] for name in (_TIMES | _COUNTS).values()}
+        self.footnotes: dict[str, None] = {}
+        self._complete, self._incomplete = _Means(), _Means()
         for step in steps:
             (self.first if self.count < ROWS_AT_EACH_END else self.last).append(step)
             self.count += 1
-            if step.missing and not step.complete:
-                self.reasons[step.missing] = None
-            for name, total in self._sums.items():
-                if (value := getattr(step, name)) is not None:
-                    total[:] = total[0] + value, total[1] + 1
+            (self._complete if step.complete else self._incomplete).add(step)
+            if step.missing:
+                self.footnotes[f"{'- unknown' if step.complete else '* incomplete'}: {step.missing}"] = None
 
-    def means(self) -> dict[str, float | None]:
-        return {name: total / count if count else None for name, (total, count) in self._sums.items()}
+    @property
+    def means(self) -> _Means:
+        """Even the duration of an incomplete step may be wrong, so those count only if there are no others."""
+        return self._complete if self._complete.steps else self._incomplete
+
+    def notes_on_means(self) -> Iterator[str]:
+        means = self.means
+        if means.steps < self.count:
+            yield f"mean: of the {counted(means.steps, 'complete step')} only"
+        for what, name in (("the duration is", "duration_ns"), ("the phases are", "compute_ns")):
+            if 0 < means.known[name] < means.steps:
+                yield f"mean: {what} known in only {means.known[name]:,} of its {means.steps:,} steps"
 
 
 def steps_table(reading: Reading, rows: Rows) -> str:
@@ -69,15 +98,15 @@ def _print_steps(console: Console, reading: Reading, rows: Rows) -> None:
         if place == ROWS_AT_EACH_END and rows.count > 2 * ROWS_AT_EACH_END:
             table.add_row("", "...")
         number = ("all" if step.step is None else str(step.step)) + "*" * (not step.complete)
-        figures = {name: getattr(step, name) for name in (_TIMES | _COUNTS).values()}
+        figures = {name: getattr(step, name) for name in _FIGURES}
         table.add_row("-" if step.device is None else str(step.device), number, *_cells(figures))
     if rows.count > 1:
-        table.add_row("", "mean", *_cells(rows.means()), style="bold")
+        table.add_row("", "mean", *_cells(rows.means.figures()), style="bold")
     console.print(table)
     if rows.count > 2 * ROWS_AT_EACH_END:
         console.print(f"{rows.count:,} steps; --json prints them all")
-    for reason in rows.reasons:
-        console.print(f"* incomplete: {reason}", markup=False)
+    for line in (*rows.footnotes, *rows.notes_on_means()):
+        console.print(line, soft_wrap=True)
     console.print()
 
 

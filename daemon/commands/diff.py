@@ -1,8 +1,8 @@
 """`stepwatch diff`: reads both sides, and decides whether it fails."""
 
 import os
+from collections.abc import Iterator
 from fractions import Fraction
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,35 +11,38 @@ import msgspec
 
 from ...stream.costs.comparison import Comparison, compare
 from ...stream.costs.work import measure_work
+from ...stream.step_ranges import StepRanges
 from ..analysis import Analysis
 from ..config import Config, ConfigError, step_ranges
+from ..discovery.names import window_order
 from ..discovery.sources import Source
-from ..system.process_pool import map_in_order
-from ..system.safe_text import describe, text_of
-from .analyze import Verdict, say, verdict_on
-from .final_captures import check_final, sources_or_finals
-from .rank_totals import CaptureTotals, Ranks, merge_ranks
+from ..system.safe_text import text_of
+from .inputs import Inputs, Report, check_final, is_open, report_on, say
+from .rank_totals import CaptureTotals, Ranks, RankTotals
 
 
 class Selection(NamedTuple):
     text: str
     path: Path
-    steps: tuple[tuple[int, int], ...]
+    steps: StepRanges
 
     @classmethod
     def typed(cls, text: str) -> "Selection":
         """From `PATH` or `PATH@3,5-7`. A path that exists as typed has no range."""
         if os.path.exists(text):
-            return cls(text, Path(text), ())
+            return cls(text, Path(text), StepRanges())
         path, _, steps = text.rpartition("@")
         if not os.path.exists(path):
-            raise ConfigError(f"{text!r} does not exist" + f", nor does {path!r}" * bool(path))
+            raise ConfigError(f"{text!r} does not exist" + (f", nor does {path!r}" if path else ""))
         if not (ranges := step_ranges(steps)):
             raise ConfigError(f"{text!r} names no steps after its @")
         return cls(text, Path(path), ranges)
 
-    def admits(self, step: int | None) -> bool:
-        return not self.steps or (step is not None and any(first <= step <= last for first, last in self.steps))
+
+class _Window(NamedTuple):
+    side: int  # 0 for A, and 1 for B
+    ranks: Ranks
+    is_open: bool
 
 
 class Gate(msgspec.Struct):
@@ -55,42 +58,46 @@ def diff_selections(
     as_json: bool,
     top: int,
     jobs: int | None,
-) -> bool:
-    """Returns whether all went well."""
-    found = [sources_or_finals([side.path]) for side in sides]
-    if not all(sources for sources, _ in found):
-        return False
-    work = [(place, source) for place, (sources, _) in enumerate(found) for source in sources]
-    ranks: tuple[Ranks, Ranks] = {}, {}
-    all_well = all(all_found for _, all_found in found)
-    with map_in_order(partial(_read, sides, config), work, jobs) as results:
-        for (place, source), result in zip(work, results, strict=True):
-            if isinstance(result, OSError):
-                say(f"error: {source.folder}: {describe(result)}")
-                all_well = False
-            else:
-                merge_ranks(ranks[place], result[0])
-                all_well &= result[1].tell()
-    comparison = compare(*(list(each.values()) for each in ranks))
-    for name, side, each in zip("AB", sides, ranks, strict=True):
-        if len(runs := sorted({place.run for place in each})) > 1:
+) -> int:
+    """Returns the exit status."""
+    inputs = Inputs()
+    found = [set(inputs.find([side.path], with_final_files=True)) for side in sides]
+    if not all(found):
+        return inputs.exit_status
+    totals = RankTotals(), RankTotals()
+    has_ended_capture = [False, False]
+
+    def work(source: Source) -> Iterator[_Window | Report]:
+        """A capture that is on both sides is read once."""
+        own = [place for place in (0, 1) if source in found[place]]
+        analysis = Analysis(source, config.changed(steps=()), keep_links=True)
+        by_side = {place: CaptureTotals(analysis.reading, measure_work) for place in own}
+        for finished in analysis.finished():
+            for place, capture in by_side.items():
+                steps, number = sides[place].steps, finished.step.step
+                # A window's first step counts like any other only if the user names it by itself.
+                is_first = finished.is_first and not steps.names(number)
+                capture.add(finished._replace(is_first=is_first), steps.includes(number))
+        check_final(analysis)
+        yield from (_Window(place, capture.ranks(), is_open(analysis)) for place, capture in by_side.items())
+        yield report_on(analysis)
+
+    def take(window: _Window) -> None:
+        totals[window.side].add(window.ranks, window.is_open)
+        has_ended_capture[window.side] |= not window.is_open
+
+    inputs.read(sorted(found[0] | found[1], key=window_order), work, take, jobs)
+    comparison = compare(*(list(each.ranks.values()) for each in totals))
+    for name, side, own, has_ended in zip("AB", sides, totals, has_ended_capture, strict=True):
+        if len(runs := sorted({place.run for place in own.ranks})) > 1:
             comparison.notes.append(f"{name} is the mean of {len(runs)} runs: {', '.join(runs)}.")
-        if not each:
-            say(f"error: {side.text}: it has {'none of those steps' if side.steps else 'no steps'}")
-            all_well = False
+        if not own.ranks:
+            inputs.fail(f"{side.text}: it has {'none of those steps' if side.steps else 'no steps'}")
+        elif not (has_ended or comparison.unfit_for_gate):
+            comparison.unfit_for_gate = f"no capture of {name} has ended, so its job is still running or has crashed"
     gate = None if fail_over is None else _judge(comparison, fail_over)
     _show(comparison, sides, gate, as_json, top)
-    return all_well and (gate is None or gate.passed)
-
-
-def _read(sides: tuple[Selection, Selection], config: Config, work: tuple[int, Source]) -> tuple[Ranks, Verdict]:
-    side, analysis = sides[work[0]], Analysis(work[1], config.changed(steps=()), keep_links=True)
-    totals = CaptureTotals(analysis.reading, measure_work)
-    for finished in analysis.finished():
-        # A first step that was asked for by its number counts like any other.
-        totals.add(finished._replace(is_first=finished.is_first and not side.steps), side.admits(finished.step.step))
-    check_final(analysis)
-    return totals.ranks(), verdict_on(analysis)
+    return 1 if gate and not gate.passed else inputs.exit_status
 
 
 def _judge(comparison: Comparison, percent: Fraction) -> Gate:
@@ -100,7 +107,9 @@ def _judge(comparison: Comparison, percent: Fraction) -> Gate:
     fails = step.change_ns > 0 and step.change_ns * 100 >= percent * step.a_ns
     how = f"{abs(step.change_ns) / max(1, step.a_ns):.2%} {'slower' if step.change_ns > 0 else 'faster'}"
     why = f"B is {how if step.change_ns else 'no slower'}, and the limit is {float(percent):g}%"
-    return Gate(limit, not fails, why + ". That change is within the noise" * (fails and step.beyond_noise is False))
+    if fails and step.beyond_noise is False:
+        why += ". That change is within the noise"
+    return Gate(limit, not fails, why)
 
 
 def _show(

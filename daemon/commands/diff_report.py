@@ -6,10 +6,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ...stream.costs.comparison import Change, Comparison, Summary
-from ...stream.spikes.explanation import spell
+from ...stream.costs.totals import left_out_text
+from ...stream.spikes.explanation import counted, spell
 from ..system.safe_text import printable
 from . import terminal
-from .advice_report import counted
 
 _TITLES = {
     "phases": "Phase",
@@ -18,13 +18,6 @@ _TITLES = {
     "launching_ops": "Launching op",
     "host_ranges": "Host range",
     "ranks": "Compute of",
-}
-_LEFT_OUT = {
-    "first": "first in a window",
-    "incomplete": "incomplete",
-    "level": "at a higher profiler level",
-    "cut_short": "cut short",
-    "unmarked": "without marks",
 }
 _UNITS = {
     "step": "Times are means for one step of one rank. Noise is the standard deviation between a rank's steps.",
@@ -63,7 +56,9 @@ def print_comparison(found: Comparison, paths: Sequence[str], top: int) -> None:
     remarks = [f"Not compared: {', '.join(what)}. {why[0].upper()}{why[1:]}." for why, what in reasons.items()]
     if found.step and found.unfit_for_gate:
         remarks.append(f"The times do not show which is slower: {found.unfit_for_gate}.")
-    for remark in [""] * bool(remarks or found.notes) + remarks + found.notes:
+    if remarks or found.notes:
+        line("")
+    for remark in remarks + found.notes:
         line(remark)
 
 
@@ -75,8 +70,8 @@ def _shown(rows: Sequence[Change], top: int) -> list[Change]:
 
 def _contents(side: Summary) -> str:
     steps = counted(side.steps, "step" if side.marked or not side.steps else "span")
-    left_out = ", ".join(f"{count:,} {_LEFT_OUT[flaw]}" for flaw, count in side.left_out.items())
-    return f"{steps} on {counted(side.ranks, 'rank')}" + f"; left out: {left_out}" * bool(left_out)
+    text = f"{steps} on {counted(side.ranks, 'rank')}"
+    return f"{text}; left out: {left_out_text(side.left_out)}" if side.left_out else text
 
 
 def _headline(step: Change, per: str) -> str:

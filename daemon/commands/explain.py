@@ -1,8 +1,8 @@
 """`stepwatch explain`: the spikes of a running daemon or of finished captures with their causes, and advice."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,20 +16,31 @@ from ...exporters.trace.excerpt import excerpt
 from ...stream.costs.advice import Advice, advise_runs
 from ...stream.costs.pipeline import Shape
 from ...stream.costs.waste import measure_waste
-from ...stream.spikes.baseline import MIN_STEPS, STEP
-from ...stream.spikes.explanation import spell
+from ...stream.results import Finished
+from ...stream.spikes.monitor import Outcome
 from ..analysis import Analysis
 from ..config import Config
 from ..discovery.names import window_order
-from ..discovery.sources import require_outside_captures
+from ..discovery.sources import Source, require_outside_captures
 from ..reading.offline_spikes import SpikeFinder
+from ..reading.reader import Reading
 from ..server.client import Client
 from ..system.disk import replacing
-from ..system.safe_text import describe, printable
-from .advice_report import advice_text
-from .analyze import report_capture, say
-from .final_captures import check_final, sources_or_finals
-from .rank_totals import CaptureTotals, Ranks, merge_ranks
+from ..system.safe_text import printable
+from .explain_coverage import EARLIER, UNMARKED, Choice, Coverage
+from .explain_report import advice_text, spike_text
+from .inputs import Inputs, Report, check_final, is_open, report_on, say
+from .rank_totals import CaptureTotals, RankTotals
+
+
+class Request(NamedTuple):
+    paths: Sequence[Path]  # with none, the running daemon is asked
+    choice: Choice
+    shape: Shape
+    with_spikes: bool
+    with_advice: bool
+    as_json: bool
+    traces: Path | None
 
 
 class Found(NamedTuple):
@@ -37,120 +48,131 @@ class Found(NamedTuple):
     trace: Callable[[], bytes]
 
 
-class Choice(NamedTuple):
-    run: str | None
-    rank: int | None
-    step: int | None
+def explain_steps(request: Request, config: Config) -> int:
+    """Returns the exit status."""
+    if request.traces:
+        require_outside_captures("--traces", Path(os.path.realpath(request.traces)))
+    inputs, coverage = Inputs(), Coverage(request.choice)
 
-    def admits(self, view: View) -> bool:
-        return all(wanted in (None, view[key]) for key, wanted in self._asdict().items())
+    def show(found: Found) -> None:
+        if request.with_spikes and request.choice.admits_spike(found.view):
+            coverage.add_shown(found.view)
+            _show_spike(found, request)
+
+    if request.paths:
+        if not (sources := inputs.find(request.paths, with_final_files=True)):
+            return inputs.exit_status
+        captures = _Captures(request, config, coverage)
+        inputs.read(sorted(sources, key=window_order), captures.spikes_of, show)
+        advise = captures.advice
+    else:
+        daemon = _Daemon(request, Client(config.running_state_folder))
+        daemon.add_steps_to(coverage)
+        for found in daemon.spikes():
+            show(found)
+        advise = daemon.advice
+    if why := coverage.why_choice_is_absent():
+        inputs.fail(why)
+        return inputs.exit_status
+    for line in coverage.summary() if request.with_spikes else ():
+        say(line)
+    if request.with_advice:
+        _show_advice(advise(), request.as_json)
+    return inputs.exit_status
 
 
-class FromDaemon:
-    all_well = judged_any = True
+class _Daemon:
+    def __init__(self, request: Request, client: Client) -> None:
+        self._request, self._client = request, client
 
-    def __init__(self, client: Client, choice: Choice) -> None:
-        self._client, self._choice = client, choice
+    def add_steps_to(self, coverage: Coverage) -> None:
+        choice = self._request.choice
+        coverage.is_of_daemon = True
+        for run in self._get("runs"):
+            coverage.add_rank(run["run"], None)
+            for series in run["series"]:
+                coverage.add_rank(run["run"], series["rank"])
+                if choice.step is None and choice.admits_rank(run["run"], series["rank"]):
+                    outcomes = Counter(series.get("outcomes", {}))
+                    outcomes[EARLIER] = series["steps"] - outcomes.total()
+                    coverage.outcomes += outcomes
+        for step in self._get("steps", run=choice.run) if choice.step is not None else ():
+            coverage.add_step(step["run"], step["rank"], step["step"], step.get("outcome", EARLIER), step["missing"])
 
-    def __iter__(self) -> Iterator[Found]:
-        for view in reversed(self._client.json("spikes")["spikes"]):
+    def spikes(self) -> Iterator[Found]:
+        for view in reversed(self._get("spikes")):
             yield Found(view, partial(self._client.get, f"spikes/{view['id']}/trace"))
 
-    def advice(self, shape: Shape) -> list[Advice]:
-        query = {key: value for key, value in (self._choice._asdict() | shape._asdict()).items() if value is not None}
-        answer = self._client.json(f"advice?{urlencode(query, errors='surrogateescape')}")
-        return msgspec.convert(answer["advice"], list[Advice])
+    def advice(self) -> list[Advice]:
+        views = self._get("advice", **self._request.choice._asdict(), **self._request.shape._asdict())
+        return msgspec.convert(views, list[Advice])
+
+    def _get(self, name: str, **query: object) -> list[View]:
+        stated = {key: value for key, value in query.items() if value is not None}
+        views: list[View] = self._client.json(f"{name}?{urlencode(stated, errors='surrogateescape')}")[name]
+        return views
 
 
-class FromCaptures:
-    """Judges the captures' steps as the daemon would have."""
+class _Captures:
+    """Judges the captures' steps as the daemon would have. Give it the captures in the order of their windows."""
 
-    def __init__(self, paths: Sequence[Path], config: Config, choice: Choice, with_advice: bool) -> None:
-        sources, self.all_well = sources_or_finals(paths)
-        self._unread = iter(sorted(sources, key=window_order))
-        self._config, self._choice, self._with_advice = config.changed(steps=()), choice, with_advice
-        self._ranks: Ranks = {}
-        self._judge = SpikeFinder()
+    def __init__(self, request: Request, config: Config, coverage: Coverage) -> None:
+        self._request, self._config, self._coverage = request, config.changed(steps=()), coverage
+        self._totals = RankTotals()
+        self._finder = SpikeFinder()
 
-    @property
-    def judged_any(self) -> bool:
-        return any(series.monitor.detector.normal for series in self._judge.series.values())
-
-    def advice(self, shape: Shape) -> list[Advice]:
-        deque(self, maxlen=0)  # reads the captures, unless their spikes have been taken
-        run, number, _ = self._choice
-        chosen = (each for each in self._ranks.items() if run in (None, each[0].run) and number in (None, each[0].rank))
-        return advise_runs(((place.run, rank) for place, rank in chosen), shape)
-
-    def __iter__(self) -> Iterator[Found]:
-        for analysis in (Analysis(source, self._config, keep_links=True) for source in self._unread):
-            try:
-                yield from self._spikes(analysis)
-                self.all_well &= report_capture(analysis)
-            except BrokenPipeError:
-                raise
-            except OSError as error:
-                self.all_well = False
-                say(f"error: {analysis.reading.source.folder}: {describe(error)}")
-
-    def _spikes(self, analysis: Analysis) -> Iterator[Found]:
-        reading, waiting = analysis.reading, dict[int | None, list[Found]]()
-        totals = CaptureTotals(reading, measure_waste)
+    def spikes_of(self, source: Source) -> Iterator[Found | Report]:
+        analysis = Analysis(source, self._config, keep_links=True)
+        totals = CaptureTotals(analysis.reading, measure_waste)
+        # A spike waits for its device's next step, which belongs in its trace.
+        waiting: defaultdict[int | None, list[Found]] = defaultdict(list)
+        self._coverage.add_rank(analysis.reading.named.run, None)
         for finished in analysis.finished():
             step = finished.step
-            totals.add(finished, self._with_advice and self._choice.step in (None, step.step))
-            if step.step is None or step.cut_short:
-                continue
-            spikes = self._judge.judge(reading, finished)
-            # A spike waits for the next step, which belongs in its trace.
-            if step.device in waiting:
-                yield from waiting.pop(step.device)
-            for spike in spikes:
-                view = spike_view(self._judge.series_of(reading, step.device), spike)
-                waiting.setdefault(step.device, []).append(Found(view, partial(excerpt, spike.around)))
+            totals.add(finished, self._request.with_advice and self._request.choice.step in (None, step.step))
+            found = self._judge(analysis.reading, finished)
+            yield from waiting[step.device]
+            waiting[step.device] = found
         check_final(analysis)
-        merge_ranks(self._ranks, totals.ranks())
-        yield from (found for each in waiting.values() for found in each)
+        self._totals.add(totals.ranks(), is_open(analysis))
+        for found in waiting.values():
+            yield from found
+        yield report_on(analysis)
+
+    def _judge(self, reading: Reading, finished: Finished) -> list[Found]:
+        step, found = finished.step, []
+        series = self._finder.series_of(reading, step.device)
+        if step.step is None:
+            outcome = UNMARKED
+        elif step.cut_short:
+            outcome = Outcome.INCOMPLETE
+        else:
+            for spike in self._finder.judge(reading, finished):
+                found.append(Found(spike_view(series, spike), partial(excerpt, spike.around)))
+            outcome = series.monitor.outcomes[-1]
+        rank = int(series.info.rank) if series.info.rank else None
+        self._coverage.add_step(series.labels.run, rank, step.step, outcome, step.missing)
+        return found
+
+    def advice(self) -> list[Advice]:
+        choice = self._request.choice
+        ranks = [(at.run, rank) for at, rank in self._totals.ranks.items() if choice.admits_rank(at.run, at.rank)]
+        return advise_runs(ranks, self._request.shape)
 
 
-def show_spikes(spikes: Iterable[Found], choice: Choice, as_json: bool, traces: Path | None) -> int:
-    """Returns how many there were."""
-    if traces:
-        require_outside_captures("--traces", traces.resolve())
-    count = 0
-    for view, trace in filter(lambda found: choice.admits(found.view), spikes):
-        count += 1
-        if traces and view["has_trace"]:
-            traces.mkdir(0o700, parents=True, exist_ok=True)
-            path = traces / f"spike-{view['id']}-step-{view['step']}.json"
-            with replacing(path) as file:
-                file.write(trace())
-            view["trace"] = printable(path)
-        click.echo(msgspec.json.encode(view) if as_json else _text(view))
-    return count
+def _show_spike(found: Found, request: Request) -> None:
+    view = found.view
+    if request.traces and view["has_trace"]:
+        request.traces.mkdir(0o700, parents=True, exist_ok=True)
+        path = request.traces / f"spike-{view['id']}-step-{view['step']}.json"
+        with replacing(path) as file:
+            file.write(found.trace())
+        view["trace"] = printable(path)
+    click.echo(msgspec.json.encode(view) if request.as_json else spike_text(view))
 
 
-def show_advice(runs: Sequence[Advice], as_json: bool) -> None:
+def _show_advice(runs: Sequence[Advice], as_json: bool) -> None:
     for advice in runs:
         click.echo(msgspec.json.encode(advice) if as_json else advice_text(advice))
     if not runs:
-        click.echo("There is no step to advise on.", err=True)
-
-
-def no_spikes(judged_any: bool) -> str:
-    too_few = f": a baseline takes {MIN_STEPS} timed steps, besides each window's first"
-    return "No spikes." if judged_any else f"No step could be judged{too_few}."
-
-
-def _text(view: View) -> str:
-    who = [f"{key} {view[key]}" for key in ("run", "rank", "worker", "device") if view[key] not in (None, "")]
-    kind = f"periodic, every {view['period']} steps" if view["period"] else "spike"
-    kind = "regression begins" if view["begins_regression"] else kind
-    when = datetime.fromtimestamp(view["time"]).strftime("%Y-%m-%d %H:%M:%S")
-    took = f"{spell(view['ns'][STEP])}, normally {spell(view['normal_ns'][STEP])}"
-    title = click.style(printable(f"Step {view['step']} of {', '.join(who)}: {took} ({kind}, {when})"), bold=True)
-    lines = [*view["lines"], *([f"trace: {view['trace']}"] if "trace" in view else [])]
-    return (
-        "\n".join([title, *(f"{'    ' if place else '  '}{printable(line)}" for place, line in enumerate(lines))])
-        + "\n"
-    )
+        say("There is no step to advise on.")

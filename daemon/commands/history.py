@@ -3,20 +3,22 @@
 import sqlite3
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 import click
 
+from ...stream.spikes.explanation import counted
 from ..analysis import Analysis
 from ..config import Config
 from ..discovery.names import window_order
+from ..discovery.sources import Source
 from ..history.partitions import KERNELS
 from ..history.recorder import Recorder, history_folder
 from ..reading.offline_spikes import SpikeFinder
-from ..system.safe_text import describe, printable
-from .analyze import report_capture, say, sources_under
+from ..system.safe_text import printable
+from .inputs import Inputs, Report, report_on
 
 QUEUED_AT_ONCE = 4096
 
@@ -25,31 +27,26 @@ class _Unwritable(Exception):
     pass
 
 
-def write_history(paths: Sequence[Path], config: Config) -> bool:
-    """Returns whether all went well."""
+def write_history(paths: Sequence[Path], config: Config) -> int:
+    """Returns the exit status."""
     assert config.history
     folder = history_folder(config)
-    sources, all_well = sources_under(paths)
+    inputs = Inputs()
+    sources = inputs.find(paths)
     with tempfile.TemporaryDirectory() as scratch, closing(Recorder(Path(scratch))) as recorder:
         writing = _Writing(recorder, config.changed(steps=()))
         try:
-            for source in sorted(sources, key=window_order):
-                analysis = Analysis(source, writing.config, keep_links=True)
-                try:
-                    writing.add(analysis)
-                    all_well &= report_capture(analysis)
-                except OSError as error:
-                    all_well = False
-                    say(f"error: {source.folder}: {describe(error)}")
+            inputs.read(sorted(sources, key=window_order), writing.add, lambda _: None)
             writing.flush()
         except (_Unwritable, sqlite3.Error) as error:
-            say(f"error: the history was not written whole. Run this again to add the rest: {error}")
-            return False
+            inputs.fail(f"the history was not written whole. Run this again to add the rest: {error}")
+            return inputs.exit_status
     added = [f"{rows} {table}" for table, rows in writing.added.items() if table != KERNELS or config.history.kernels]
     held = writing.steps - writing.added["steps"]
     if sources:
-        click.echo(printable(f"added {', '.join(added)} to {folder}" + f"; it had {held} of the steps" * bool(held)))
-    return all_well
+        already = f"; it had {held} of the steps" if held else ""
+        click.echo(printable(f"added {', '.join(added)} to {folder}{already}"))
+    return inputs.exit_status
 
 
 class _Writing:
@@ -57,20 +54,26 @@ class _Writing:
         self.config, self.steps, self.added = config, 0, Counter[str]()
         self._recorder, self._judge = recorder, SpikeFinder()
 
-    def add(self, analysis: Analysis) -> None:
+    def add(self, source: Source) -> Iterator[Report]:
+        analysis, cut_short = Analysis(source, self.config, keep_links=True), 0
         assert self.config.history
         reading, recorder = analysis.reading, self._recorder
         with analysis.opened():
             for finished in analysis.finished():
                 if finished.step.step is None:
-                    say(f"note: {reading.source.name}: it has no step marks, so only its kernels can go in a history")
-                elif not finished.step.cut_short:
+                    yield Report(["it has no step marks, so only its kernels can go in a history"], [])
+                elif finished.step.cut_short:
+                    cut_short += 1
+                else:
                     recorder.add_step(reading, reading.rank_info, finished, self._judge.judge(reading, finished))
                     self.steps += 1
                     self._make_room()
             for device in reading.engine.store.devices if self.config.history.kernels else ():
                 for _ in recorder.queue_kernels(reading, reading.rank_info, device):
                     self._make_room()
+        if cut_short:
+            yield Report([f"left out: {counted(cut_short, 'step')} whose files end too early"], [])
+        yield report_on(analysis)
 
     def flush(self) -> None:
         self._recorder.queue_steps()

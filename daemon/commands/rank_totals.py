@@ -1,7 +1,7 @@
 """Captures' steps totalled by rank, for `diff` and for the advice."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from ...stream.costs.pieces import pieces_of
@@ -37,7 +37,7 @@ class CaptureTotals:
         self._seen[device] += 1
 
     def ranks(self) -> Ranks:
-        """Who they are is known only at the capture's end."""
+        """Call it after the last step, since a capture states its rank only at its end."""
         return dict(self._named())
 
     def _named(self) -> Iterator[tuple[Place, Rank]]:
@@ -48,13 +48,28 @@ class CaptureTotals:
             rank.number = reading.rank if len(self._seen) == 1 else None
             unit = f"device {device}" if device is not None else f"pid {reading.pid}" if reading.pid else "host"
             rank.name = " ".join(filter(None, (reading.worker, unit)))
+            rank.process = (reading.worker, reading.pid) if reading.pid else None
             rank.stage, rank.stages = reading.stage, stages
             states_types = device is not None and engine.store.devices[device].detailed
             rank.take_level(max(reading.level(device), int(states_types)))
             yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
 
 
-def merge_ranks(into: Ranks, window: Mapping[Place, Rank]) -> None:
-    for place, rank in window.items():
-        if into.setdefault(place, rank) is not rank:
-            into[place].merge(rank)
+class RankTotals:
+    """The totals of many captures. Add them in the order of their windows."""
+
+    def __init__(self) -> None:
+        self.ranks: Ranks = {}
+
+    def add(self, window: Ranks, is_open: bool) -> None:
+        for place, rank in window.items():
+            if is_open and place not in self.ranks:
+                place = self._earlier_place(place, rank)
+            if self.ranks.setdefault(place, rank) is not rank:
+                self.ranks[place].merge(rank)
+
+    def _earlier_place(self, place: Place, rank: Rank) -> Place:
+        """A window states its rank only when it ends, but its process has stated it in earlier windows."""
+        same = [at for at, known in self.ranks.items() if at.run == place.run and known.process == rank.process]
+        same = [at for at in same if self.ranks[at].name == rank.name] or same
+        return same[0] if rank.process and len(same) == 1 else place

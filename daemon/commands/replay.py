@@ -11,13 +11,11 @@ from typing import NamedTuple
 from ...stream.columns.rows import SECOND
 from ...stream.engine import Engine, Settings
 from ...stream.replay_timing import AT_STOP, Pacer
-from ..analysis import find_captures
 from ..config import ConfigError
-from ..discovery.not_found_message import none_found
 from ..discovery.sources import Source, require_outside_captures
-from ..errors import CaptureError
 from ..reading.tail import CHUNK_BYTES, Tail
 from ..system.safe_open import open_plain
+from .inputs import Inputs, say
 
 
 class _Write(NamedTuple):
@@ -28,11 +26,11 @@ class _Write(NamedTuple):
     path: Path
 
 
-def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | None) -> list[Path]:
-    """The captures keep their place below `root`, whose own name is kept too. Returns their new folders."""
-    root, dest = root.resolve(), dest.resolve()
-    if not (sources := find_captures(root)):
-        raise CaptureError(none_found(root), str(root))
+def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | None) -> int:
+    """The captures keep their place below `root`, whose own name is kept too. Returns the exit status."""
+    root, dest, inputs = Path(os.path.realpath(root)), Path(os.path.realpath(dest)), Inputs()
+    if not (sources := inputs.find([root])):
+        return inputs.exit_status
 
     def moved(path: Path) -> Path:
         return dest / path.relative_to(root.parent)
@@ -52,7 +50,9 @@ def replay_captures(root: Path, dest: Path, speed: float, counter_mhz: float | N
         with open(moved(write.path), "ab", opener=partial(os.open, mode=0o640)) as copy:
             copy.writelines(_chunks(write.path, sizes.get(write.path, 0), write.size))
         sizes[write.path] = max(write.size, sizes.get(write.path, 0))
-    return folders
+    for folder in folders:
+        say(f"wrote {folder}")
+    return inputs.exit_status
 
 
 def _schedule(sources: list[Source], counter_mhz: float | None) -> list[_Write]:

@@ -51,21 +51,31 @@ def _run(run: dict[str, Any]) -> Iterator[RenderableType]:
         last = series["last_step"] or {}
         phases = {phase: last.get(f"{phase}_ns") for phase in PHASES} if last else series["phase_ns"]
         total = sum(ns or 0 for ns in phases.values())
-        ratio = series["regression_ratio"] or 1
         table.add_row(
             Text(printable(series["worker"])),
             *(_or_dash(series[key]) for key in ("device", "rank")),
             Text(series["state"].replace("_", " "), _STYLES.get(series["state"], "")),
-            _or_dash(last.get("step")),
+            _or_dash(last.get("step")) + ("" if last.get("complete", True) else "*"),
             "-" if last.get("duration_ns") is None else f"{last['duration_ns'] / 1e6:,.1f}",
             *(f"{phases[phase] / total:.0%}" if total else "-" for phase in PHASES),
-            str(series["spikes"]) + f", {ratio - 1:.0%} slower" * (ratio > 1),
+            _spikes(series),
         )
     yield table
+    last_steps = [series["last_step"] for series in run["series"] if series["last_step"]]
+    for why in sorted({step["missing"] for step in last_steps if step["missing"] and not step["complete"]}):
+        yield Text(printable(f"* incomplete: {why}"))
     notes = {note: each["name"] for each in reversed(run["captures"]) for note in each["problems"] + each["notes"]}
     for note, name in list(notes.items())[-NOTES_SHOWN:]:
         yield Text(printable(f"{name}: {note}"), "yellow")
     yield Text()
+
+
+def _spikes(series: dict[str, Any]) -> str:
+    """Without a baseline no step has been judged, which is not the same as no spikes."""
+    if not (series["normal_ns"] or series["spikes"]):
+        return "-"
+    ratio = series["regression_ratio"] or 1
+    return f"{series['spikes']}, {ratio - 1:.0%} slower" if ratio > 1 else str(series["spikes"])
 
 
 def _or_dash(value: object) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,18 @@ def window_order(source: Source) -> tuple[str, Path]:
     """Sorts by the time in the capture's name, since folders such as rank0_start10 sort before rank0_start9."""
     match = _KINETO.fullmatch(plain_name(source.file)) if source.file else _CAPTURE.fullmatch(source.folder.name)
     return match["stamp"] if match else "", source.key
+
+
+def later_windows(sources: Iterable[Source]) -> set[Source]:
+    """Those whose process has an earlier window among the sources."""
+    processes: set[tuple[str, str]] = set()
+    later = set()
+    for source in sorted(sources, key=window_order):
+        if (match := _CAPTURE.fullmatch(source.folder.name)) and match["pid"]:
+            if (process := (match["worker"], match["pid"])) in processes:
+                later.add(source)
+            processes.add(process)
+    return later
 
 
 def are_other_windows(key: Path, other: Path) -> bool:

@@ -1,18 +1,17 @@
 """Final files have the vendor's layout, but are never taken for a capture."""
 
 import gzip
-import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from ...exporters.merged.clock_labels import CLOCK_LABEL
 from ...stream.formats.common.unzip import is_zipped
 from ..system.disk import SCRATCH_PREFIX
 from ..system.safe_open import head_of
 
 MANIFEST = "manifest.json"
 OLD = "old"  # in a scratch folder: what is being replaced
-_MERGED = re.compile(rb'"labels":"[^"]*(reference clock|clock within [0-9]+ us|clock not aligned)"')
 
 
 def is_own_output(folder: Path, files: list[str]) -> bool:
@@ -26,5 +25,5 @@ def is_own_output(folder: Path, files: list[str]) -> bool:
 
 def is_merged_trace(path: Path) -> bool:
     with suppress(OSError, EOFError, zlib.error), gzip.open(path) if is_zipped(path.name) else path.open("rb") as file:
-        return bool(_MERGED.search(file.read(4096)))
+        return bool(CLOCK_LABEL.search(file.read(4096)))
     return False

@@ -103,6 +103,6 @@ def _write(output: Output, file: TextIO) -> Iterator[None]:
             totals.add(BUBBLE, bubbles["start"], bubbles["end"])
             yield
         numbers = windows.number.tolist() if windows else [0 if mindspore else ""]
-        chosen = output.options.has_step(windows.number if windows else np.array([-1]))
+        chosen = output.options.steps.mask(windows.number if windows else np.array([-1]))
         for number, row in compress(zip(numbers, totals.rows(), strict=True), chosen):
             writer.writerow([device, number, *(f"{ns / 1000:.3f}".rstrip("0").rstrip(".") for ns in row)][skipped:])

@@ -44,7 +44,7 @@ class Stretches:
         for device in self._tasks:
             own = steps[device] if len(steps.get(device, ())) == len(leading) else leading
             self._devices[device] = _edges(own["start"] - own["offset"], own["end"] - own["offset"], is_all)
-        self.chosen = np.flatnonzero(output.options.has_step(leading["number"]))
+        self.chosen = np.flatnonzero(output.options.steps.mask(leading["number"]))
 
     def row_counts(self) -> Array:
         """Of each chosen stretch, as a measure of its size."""

@@ -12,6 +12,7 @@ import numpy as np
 from ...stream.columns.intervals import Intervals
 from ...stream.columns.rows import NEVER, NO_TIME, Array, join, pick
 from ...stream.engine import Engine
+from ...stream.step_ranges import StepRanges
 from ...stream.steps.builder import STEP
 
 MISSING = "N/A"
@@ -19,7 +20,7 @@ _FORMULA = tuple("=+-@\t\r\n")
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    steps: tuple[tuple[int, int], ...] = ()  # ranges of step numbers, both ends included; none means all
+    steps: StepRanges = StepRanges()
     level: int = 2
     files: frozenset[str] = frozenset()  # the writers' names; none means all
     trace_format: Literal["chrome", "vendor"] = "chrome"
@@ -28,12 +29,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     def has_file(self, name: str) -> bool:
         return not self.files or name in self.files
-
-    def has_step(self, numbers: Array) -> Array:
-        chosen = np.full(len(numbers), not self.steps)
-        for first, last in self.steps:
-            chosen |= (numbers >= first) & (numbers <= last)
-        return chosen
 
 
 class Output:
@@ -56,7 +51,7 @@ class Output:
         """The chosen steps of a device, or with None of all, as rows of STEP."""
         tables = [steps.table for number, steps in self.engine.steps.items() if device in (None, number)]
         rows = join((table.between(NO_TIME, NEVER) for table in tables), STEP)
-        return pick(rows, self.options.has_step(rows["number"]))
+        return pick(rows, self.options.steps.mask(rows["number"]))
 
     def holds(self, times: Array, device: int | None = None) -> Array:
         """Which of a device's own times, or with None of the host's, lie in the chosen steps."""

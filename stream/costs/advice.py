@@ -1,6 +1,6 @@
 """What would make one run's average step shorter: each point with its evidence and the time at stake."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ..spikes.baseline import STEP
 from ..spikes.breakdown import Cause
 from ..spikes.explanation import spell
 from .pipeline import Pipeline, Shape, pipeline_of
-from .totals import BETWEEN, DATA_WAIT, OVERLAPPED, Kind, Rank, Totals
+from .totals import BETWEEN, DATA_WAIT, OVERLAPPED, Kind, Rank, Totals, left_out_text, titles
 from .waste import GET_NEXT, QUEUED, SMALL_BYTES
 
 WORTH_SHARE = 0.05  # of a step
@@ -73,9 +73,15 @@ def _advise(run: str, ranks: Sequence[Rank], given: Shape) -> Advice:
     timed = [rank for rank in counted if rank.totals.mean(Kind.STEP, STEP)]
     phased = [rank for rank in timed if rank.totals.knows(Kind.PHASE)]
     advice.notes += _unchecked(counted, timed, phased)
+    advice.notes += _left_out(ranks, counted, phased)
     if not timed:
         return advice
     advice.step_ns = step_ns = round(fmean(map(_step_ns, (rank.totals for rank in timed))))
+    if between := fmean(rank.totals.mean(Kind.ASIDE, BETWEEN) for rank in timed):
+        advice.notes.append(
+            f"The mean step is {spell(step_ns - between)} by the device's marks, as `analyze` shows it, "
+            f"plus {spell(between)} between steps, which count as free time here."
+        )
     points = [_on_worst_rank(check, timed) for check in _CHECKS]
     advice.notes += _queued(phased, step_ns)
     if phased and (pipeline := pipeline_of(phased, given)):
@@ -304,6 +310,21 @@ def _queued(ranks: Sequence[Rank], step_ns: int) -> Iterator[str]:
             f"For {spell(ns)} the device ran no kernel though the next one was launched. "
             "Copies, event waits and the device's own start-up of each kernel fall there."
         )
+
+
+def _left_out(ranks: Sequence[Rank], counted: Sequence[Rank], phased: Sequence[Rank]) -> Iterator[str]:
+    def with_reasons(text: str, own: Sequence[Rank]) -> str:
+        reasons = "; ".join(sorted({reason for rank in own for reason in rank.reasons}))
+        return f"{text} ({reasons})." if reasons else f"{text}."
+
+    if steps := sum((rank.left_out() for rank in counted), Counter[str]()):
+        yield with_reasons(f"Steps left out: {left_out_text(steps)}", [rank for rank in counted if rank.left_out()])
+    if len(counted) < len(ranks):
+        yield f"Left out, since they have no step marks: {titles(rank for rank in ranks if rank.flaws.unmarked)}."
+    if phased and (lacking := [rank for rank in counted if rank.flaws.no_phases]):
+        yield with_reasons(f"Not checked, since no step has phases there: the device of {titles(lacking)}", lacking)
+    if flawed := [rank for rank in phased if rank.flaws.incomplete]:
+        yield with_reasons(f"All steps are incomplete on {titles(flawed)}, so free time may be too high", flawed)
 
 
 def _unchecked(ranks: Sequence[Rank], timed: Sequence[Rank], phased: Sequence[Rank]) -> Iterator[str]:

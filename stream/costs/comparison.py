@@ -15,7 +15,7 @@ import msgspec
 from ..spikes.baseline import STEP
 from ..spikes.explanation import spell
 from ..store.op_types import OTHER
-from .totals import BETWEEN, MAX_NAMES, Kind, Rank, Totals
+from .totals import BETWEEN, MAX_NAMES, Kind, Rank, Totals, titles
 
 SAME_WORK_SHARE = 0.05  # by which the kernel counts of two captures without marks may differ
 # Student's t for 95% on both sides, by degrees of freedom from 1. From there on it is close to 1.96 + 2.6 / degrees.
@@ -102,7 +102,7 @@ class _Side:
 def _having(sides: Sequence[_Side], what: str, with_reasons: bool = False) -> str:
     reasons = sorted({reason for side in sides for rank in side.ranks for reason in rank.reasons if with_reasons})
     who = f"{sides[0].name} has" if len(sides) == 1 else "A and B have"
-    return f"{who} {what}" + f" ({'; '.join(reasons)})" * bool(reasons)
+    return f"{who} {what} ({'; '.join(reasons)})" if reasons else f"{who} {what}"
 
 
 def compare(a_ranks: Sequence[Rank], b_ranks: Sequence[Rank]) -> Comparison:
@@ -132,13 +132,10 @@ def compare(a_ranks: Sequence[Rank], b_ranks: Sequence[Rank]) -> Comparison:
 def _with_marks(name: str, ranks: Sequence[Rank], notes: list[str]) -> _Side:
     marked = [rank for rank in ranks if not rank.flaws.unmarked]
     if 0 < len(marked) < len(ranks):
-        notes.append(f"Left out of {name}, for want of step marks: {_titles([r for r in ranks if r.flaws.unmarked])}.")
+        notes.append(
+            f"Left out of {name}, since they have no step marks: {titles([r for r in ranks if r.flaws.unmarked])}."
+        )
     return _Side(name, marked or ranks)
-
-
-def _titles(ranks: Sequence[Rank], most: int = 6) -> str:
-    titles = [rank.title for rank in sorted(ranks, key=lambda rank: (rank.number or 0, rank.name))]
-    return ", ".join(titles[:most]) + f" and {len(titles) - most} more" * (len(titles) > most)
 
 
 def _alike(a: _Side, b: _Side, notes: list[str]) -> tuple[_Side, _Side]:
@@ -151,13 +148,13 @@ def _alike(a: _Side, b: _Side, notes: list[str]) -> tuple[_Side, _Side]:
     if None in own or None in others or not shared or has_moved or own.keys() == others.keys():
         if len(a.ranks) + len(b.ranks) > 2 or not (None in own or None in others):
             notes.append(
-                f"The ranks do not pair up, so the mean of A's ({_titles(a.ranks)}) "
-                f"stands against the mean of B's ({_titles(b.ranks)})."
+                f"The ranks do not pair up, so the mean of A's ({titles(a.ranks)}) "
+                f"stands against the mean of B's ({titles(b.ranks)})."
             )
         return a, b
     for side in (a, b):
         if alone := [rank for rank in side.ranks if rank.number not in shared]:
-            notes.append(f"Left out, since only {side.name} has them: {_titles(alone)}.")
+            notes.append(f"Left out, since only {side.name} has them: {titles(alone)}.")
     a, b = (_Side(side.name, [rank for rank in side.ranks if rank.number in shared]) for side in (a, b))
     return a, b
 
@@ -264,13 +261,17 @@ def _step_notes(a: _Side, b: _Side) -> Iterator[str]:
             between = spell(_figure(side.knowing(Kind.ASIDE), Kind.ASIDE, BETWEEN).ns)
             yield f"{side.name} has the device's own step marks. The {between} between its steps count as free time."
         if flawed := [rank for rank in side.ranks if rank.flaws.incomplete]:
-            yield _having([side], f"only incomplete steps on {_titles(flawed)}", with_reasons=True) + "."
+            yield _having([side], f"only incomplete steps on {titles(flawed)}", with_reasons=True) + "."
 
 
 def _unfit(a: _Side, b: _Side) -> str | None:
     for side in (a, b):
         if any(rank.flaws.cut_short for rank in side.ranks):
             return f"the files of {side.name} end before its steps do"
+    # A step that has lost its tasks ends with the host's mark, and so may seem shorter than it was.
+    blind = [side for side in (a, b) if any(rank.flaws.incomplete and rank.flaws.no_phases for rank in side.ranks)]
+    if len(blind) == 1:
+        return f"{blind[0].name} has a rank whose steps are all incomplete and without phases"
     if a.is_marked:
         return None
     own, others = a.calls(Kind.OP_TYPE), b.calls(Kind.OP_TYPE)

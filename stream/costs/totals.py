@@ -1,7 +1,7 @@
 """Running sums over steps, by rank. They are integers, so the same steps give the same figures in any order."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import sqrt
@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..results import Finished, Links, Step
 from ..spikes.baseline import STEP
+from ..spikes.explanation import listed
 from ..store.op_types import OTHER
 
 MAX_NAMES = 4000  # of one kind on one rank; any more count as `other`
@@ -106,9 +107,27 @@ class Flaws(NamedTuple):
 
     unmarked: bool
     cut_short: bool
+    untimed: bool
     incomplete: bool
+    no_phases: bool
     level: int  # the profiler's: a higher one slows the steps, and gives other op types
     first: bool
+
+
+_FLAW_WORDS = {
+    "unmarked": "without marks",
+    "cut_short": "cut short",
+    "untimed": "without times",
+    "incomplete": "incomplete",
+    "no_phases": "without phases",
+    "level": "at a higher profiler level",
+    "first": "first in a window",
+}
+
+
+def left_out_text(counts: Mapping[str, int]) -> str:
+    """Takes the number of steps by the name of their flaw."""
+    return ", ".join(f"{count:,} {_FLAW_WORDS[flaw]}" for flaw, count in counts.items())
 
 
 @dataclass
@@ -116,9 +135,10 @@ class Rank:
     """One device or process, across its windows. Only its least flawed steps count."""
 
     number: int | None = None
-    name: str = ""  # for want of a number
+    name: str = ""  # shown if it has no number
     stage: int | None = None
     stages: int | None = None
+    process: tuple[str | None, int] | None = None  # the worker and pid of its latest window
     by_flaws: defaultdict[Flaws, Totals] = field(default_factory=lambda: defaultdict(Totals))
     reasons: set[str] = field(default_factory=set)  # for what its steps lack
 
@@ -135,7 +155,7 @@ class Rank:
         return self.name if self.number is None else f"rank {self.number}"
 
     def left_out(self) -> Counter[str]:
-        """How many steps, by the flaw that the counted ones do not have."""
+        """Counts the steps that are not in `totals`, by their gravest flaw that those in it do not have."""
         counts: Counter[str] = Counter()
         for flaws, totals in self.by_flaws.items():
             if flaws != self.flaws:
@@ -146,7 +166,15 @@ class Rank:
     def add(self, finished: Finished, pieces: Iterable[Links], measure: Measure) -> None:
         """`pieces` are the step's links: whole, in consecutive parts, or none."""
         step = finished.step
-        flaws = Flaws(step.step is None, step.cut_short, not step.complete, 0, finished.is_first)
+        flaws = Flaws(
+            step.step is None,
+            step.cut_short,
+            step.duration_ns is None,
+            not step.complete,
+            not step.phases(),
+            0,
+            finished.is_first,
+        )
         self.by_flaws[flaws].add(() if step.duration_ns is None else self._costs(step, pieces, measure))
         if step.missing:
             self.reasons.add(step.missing)
@@ -166,13 +194,17 @@ class Rank:
             yield Costs(Kind.PHASE, Counter(phases | {"free": phases["free"] + between}), Counter())
 
     def take_level(self, level: int) -> None:
-        """For one window, once it has been read."""
+        """Sets the profiler level of one window's steps, once the window has been read."""
         self.by_flaws = defaultdict(Totals, {flaws._replace(level=level): own for flaws, own in self.by_flaws.items()})
 
     def merge(self, other: "Rank") -> None:
         """Takes in another window of the same rank."""
         self.stage = other.stage if self.stage is None else self.stage
-        self.stages = self.stages or other.stages
+        self.stages, self.process = self.stages or other.stages, other.process or self.process
         self.reasons |= other.reasons
         for flaws, totals in other.by_flaws.items():
             self.by_flaws[flaws].merge(totals)
+
+
+def titles(ranks: Iterable[Rank]) -> str:
+    return listed([rank.title for rank in sorted(ranks, key=lambda rank: (rank.number or 0, rank.name))], most=6)

@@ -20,6 +20,15 @@ def costs_by(kind: Kind, keys: Array, label: Callable[[int], str], ns: Array) ->
 
 
 def measure_work(step: Step, links: Links) -> Iterator[Costs]:
+    # Without phases, the kernels that are there may be any part of those that ran.
+    lacks_kernels = step.kernels is None or step.lost_tasks or step.cut_short
+    if step.complete or step.phases() or not lacks_kernels:
+        yield from _device_time(step, links)
+    if len(links.host):
+        yield from _host_time(links)
+
+
+def _device_time(step: Step, links: Links) -> Iterator[Costs]:
     names, kernels = links.names, pick(links.rows, flagged(links.rows, TaskFlag.COMPUTE))
     ns = kernels["end"] - kernels["start"]
     if step.kernels is not None or len(kernels):
@@ -29,8 +38,6 @@ def measure_work(step: Step, links: Links) -> Iterator[Costs]:
         yield Costs(Kind.COLLECTIVE, *collective_totals(links)[:2])
     if kernels["op"].any():
         yield costs_by(Kind.LAUNCHING_OP, kernels["op"], lambda op: range_kind(names[op]) or UNLINKED, ns)
-    if len(links.host):
-        yield from _host_time(links)
 
 
 def _host_time(links: Links) -> Iterator[Costs]:

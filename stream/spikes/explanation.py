@@ -54,9 +54,19 @@ class Explanation(msgspec.Struct):
 
 
 def spell(ns: float) -> str:
-    return (
-        f"{ns / SECOND:.2f} s" if abs(ns) >= SECOND else f"{ns / MILLISECOND:.{1 if abs(ns) >= MILLISECOND else 3}f} ms"
-    )
+    if abs(ns) >= SECOND:
+        return f"{ns / SECOND:.2f} s"
+    digits = 1 if abs(ns) >= MILLISECOND else 3
+    return f"{ns / MILLISECOND:.{digits}f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    text = ", ".join(names[:most])
+    return f"{text} and {len(names) - most:,} more" if len(names) > most else text
 
 
 def explain(figures: Figures, normal: Figures, links: Links | None, usual: Sequence[Breakdown]) -> Explanation:

@@ -138,7 +138,7 @@ def test_the_daemon_advises_as_its_captures_do(tmp_path):
             assert live["by_kind"]["dataset_wait"] == offline["by_kind"]["dataset_wait"]
             assert live["pipeline"] | {"inferred": []} == offline["pipeline"] | {"inferred": []}
         assert "Dataset wait: 5." in stepwatch("explain", "--state", daemon.state).stdout
-        assert explain("--state", daemon.state, "--run", "other") == ""
+        assert "no run other" in stepwatch("explain", "--state", daemon.state, "--run", "other", status=1).stderr
 
 
 def test_the_real_pipelines_bubble(captures):

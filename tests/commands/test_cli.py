@@ -42,7 +42,8 @@ def test_the_table_shows_milliseconds_and_keeps_markup_as_text(tmp_path, files):
 
 def test_long_work_shows_a_progress_bar_on_a_terminal(tmp_path, files):
     write_files(tmp_path / NAME, files)
-    program = "from stepwatch.daemon import cli, progress; progress.PROGRESS_AFTER_SECONDS = 0; cli.main()"
+    program = "from stepwatch.daemon import cli; from stepwatch.daemon.commands import progress\n"
+    program += "progress.PROGRESS_AFTER_SECONDS = 0; cli.main()"
     terminal, stderr = pty.openpty()
     command = [sys.executable, "-c", program, "analyze", tmp_path]
     subprocess.run(command, stderr=stderr, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"})

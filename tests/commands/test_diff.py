@@ -92,7 +92,7 @@ def test_step_ranges_single_steps_and_paths_with_an_at_sign(tmp_path):
     write_job(folder, replace(ONE_RANK, jitter=0.01, faults=(Fault(6, 0, "slow", 5 * MS),)))
     assert diff(folder, folder)["a"]["steps"] == 5
     found = diff(f"{folder}@1-3, 5", f"{folder}@6")
-    assert (found["a"]["steps"], found["b"]["steps"], found["phases"][0]["name"]) == (4, 1, "compute")
+    assert (found["a"]["steps"], found["b"]["steps"], found["phases"][0]["name"]) == (3, 1, "compute")
     assert (found["step"]["b_noise_ns"], found["step"]["beyond_noise"]) == (None, True)
     lone = diff(f"{folder}@2", f"{folder}@3")["step"]
     assert (lone["a_noise_ns"], lone["beyond_noise"]) == (None, None)

@@ -12,6 +12,7 @@ from stepwatch.exporters.tables import legacy
 from stepwatch.exporters.writing.output import Options, Output
 from stepwatch.stream.formats.legacy.notes import legacy_notes
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.step_ranges import StepRanges
 from support.commands import read_csv
 from support.files import anchor, write_files, write_job
 from support.legacy import UNIX_NS, Analysed, gpu_job, hwts, keyed, task_descriptions, tensor_data, training_trace
@@ -248,7 +249,7 @@ def test_shapes_that_change_give_each_ops_times_by_step(tmp_path):
 
 def test_only_the_chosen_steps_are_in_the_tables(tmp_path):
     engine = finished_engine(write_files(tmp_path / "job", job(steps=5)))
-    output = Output(engine, Options(steps=((2, 3),)), lambda name: (tmp_path / name).open("wb"))
+    output = Output(engine, Options(steps=StepRanges([(2, 3)])), lambda name: (tmp_path / name).open("wb"))
     for writer in legacy.WRITERS:
         list(writer.write(output))
     assert [row["execution_frequency"] for row in read_csv(tmp_path / "aicore_intermediate_0_detail.csv")] == ["2", "2"]

@@ -146,7 +146,7 @@ def test_explain_reads_captures_with_their_garbage_collections(tmp_path, perfett
     append(capture / "FRAMEWORK/torch.gc_record", struct.pack("<3Q", 1, ticks + 1000, ticks + 45 * MS // 10))
     (spike,) = map(json.loads, stepwatch("explain", tmp_path / "run", "--json").stdout.splitlines())
     assert spike["lines"][0].endswith("the host was collecting garbage")
-    assert "No spikes" in stepwatch("explain", tmp_path / "run", "--step", "3").stderr
+    assert "No spikes" in stepwatch("explain", tmp_path / "run", "--step", "14").stderr
 
 
 def test_explain_says_when_there_are_too_few_steps(tmp_path):
@@ -270,7 +270,7 @@ def test_level_2_is_told_from_level_1(tmp_path):
     assert "regression begins" in stepwatch("explain", tmp_path, "--no-advice").stdout
     for sample in max(tmp_path.iterdir()).rglob("sample.json"):
         sample.write_bytes(sample.read_bytes().replace(b'"l1"', b'"l2"'))
-    assert stepwatch("explain", tmp_path, "--no-advice").stderr == "No spikes.\n"
+    assert stepwatch("explain", tmp_path, "--no-advice").stderr.startswith("No spikes in 12 judged steps.\n")
 
 
 def test_a_regression_outlasts_deeper_windows_and_a_restart_but_not_its_level():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from ....stream.results import Step
 from ...analysis import Analysis
 from ...config import Config
 from ...discovery.skipped import Skipped, SkipReason
@@ -35,6 +36,27 @@ class _TooLarge(Exception):
     pass
 
 
+class _Tally:
+    """Counts the steps of one capture by what they have."""
+
+    def __init__(self) -> None:
+        self.numbered = self.timed = self.with_phases = self.incomplete = 0
+        self._causes: set[str] = set()
+
+    def add(self, step: Step) -> None:
+        self.numbered += step.step is not None
+        self.timed += step.duration_ns is not None
+        self.with_phases += step.compute_ns is not None
+        # The last steps of a window that is still open are always cut short.
+        self.incomplete += not (step.complete or step.cut_short)
+        if step.missing:
+            self._causes.add(step.missing)
+
+    @property
+    def causes(self) -> str:
+        return "; ".join(sorted(self._causes))
+
+
 def check_captures(root: Path, config: Config) -> Iterator[Finding]:
     skips: list[Skipped] = []
     sources: list[Source] = []
@@ -57,7 +79,8 @@ def check_captures(root: Path, config: Config) -> Iterator[Finding]:
             break
 
     if wanted:
-        yield Finding("ok", f"{root}: captures found{more}: {len(sources)}; opened: {len(readable)}")
+        counts = f"{len(sources)}; opened: {len(readable)}; read: the latest {min(CAPTURES_READ, len(readable))}"
+        yield Finding("ok", f"{root}: captures found{more}: {counts}")
     elif sources:
         text = f"{root}: workers matches none of the {len(sources)} captures found{more}"
         yield Finding("warning", text, "compare its patterns with the worker that `stepwatch analyze --json` prints")
@@ -117,11 +140,10 @@ def _check_content(source: Source, config: Config) -> Iterator[Finding]:
             raise _TooLarge
 
     analysis = Analysis(source, config.changed(steps=(), min_free_mb=0), on_progress=on_progress)
-    steps, has_phases = 0, False
+    tally = _Tally()
     try:
         for step in analysis:
-            steps += step.step is not None
-            has_phases |= step.compute_ns is not None
+            tally.add(step)
             on_progress()
     except _TooLarge:
         yield Finding("warning", f"{place} is too large to judge in {READ_SECONDS} s", "run `stepwatch analyze` on it")
@@ -131,7 +153,8 @@ def _check_content(source: Source, config: Config) -> Iterator[Finding]:
         return
     manifest = analysis.manifest
     assert manifest
-    has_device_data = has_phases or manifest.counts["tasks"] > 0
+    steps = tally.numbered
+    has_device_data = tally.with_phases > 0 or manifest.counts["tasks"] > 0
     is_live = not manifest.ended and time.time() - analysis.reading.changed_at < config.quiet_seconds
     if is_live and not (steps and has_device_data):
         text = f"{place} is still being written, and has no {'device data' if steps else 'steps'} yet"
@@ -145,5 +168,18 @@ def _check_content(source: Source, config: Config) -> Iterator[Finding]:
     if not has_device_data:
         fix = "put ProfilerActivity.NPU in activities, and keep the PROF_* folder; a job on a CPU has no device data"
         yield Finding("error", f"{place} has no device data, so no step has phases", fix)
-    if steps and has_device_data:
-        yield Finding("ok", f"{place} has device data, and steps: {steps}")
+    if steps and not tally.timed:
+        fix = "keep the PROF_* folder, which holds the clock anchor, or set counter_mhz"
+        yield Finding("error", f"{place} has no step times: {tally.causes}", fix)
+    elif steps and has_device_data:
+        yield _judge_steps(place, tally, is_live)
+
+
+def _judge_steps(place: Path, tally: _Tally, is_live: bool) -> Finding:
+    fix = "`stepwatch analyze` shows each step, with the cause"
+    if not tally.with_phases:
+        return Finding("warning" if is_live else "error", f"{place} has no step with phases: {tally.causes}", fix)
+    if tally.incomplete:
+        text = f"{place}: {tally.incomplete} of {tally.numbered} steps are incomplete: {tally.causes}"
+        return Finding("warning", text, fix)
+    return Finding("ok", f"{place} has device data, and steps: {tally.numbered}")

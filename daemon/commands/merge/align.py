@@ -16,6 +16,7 @@ from ....stream.alignment.meetings import Aligned, meet
 from ....stream.alignment.rows import ROW, Member, is_direct
 from ....stream.columns.joins import map_distinct
 from ....stream.columns.rows import SECOND, UNSET, Array, join, pick
+from ....stream.step_ranges import StepRanges
 from ...config import ConfigError
 from ...system.safe_text import text_of
 from .first_pass import TEXT_COLUMNS, Collectives, near
@@ -26,11 +27,8 @@ SHORT_ID = 3  # the digits of a group's id that are in a collective's name
 
 
 def step_options(recording: Recording, level: int = 2) -> Options:
-    """Those that choose its steps."""
-    ranges: list[tuple[int, int]] = []
-    for number in sorted(recording.steps) if recording.span else ():
-        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] >= number - 1 else number, number))
-    return Options(steps=tuple(ranges), level=level)
+    """The options that choose its steps."""
+    return Options(steps=StepRanges.of(recording.steps if recording.span else ()), level=level)
 
 
 class Window:
@@ -96,7 +94,7 @@ class Window:
                 chosen.append((rows["start"] >= start) & (rows["start"] < end))
             else:
                 rows = pick(rows, near(rows["step"], options))
-                chosen.append(options.has_step(rows["step"]))
+                chosen.append(options.steps.mask(rows["step"]))
             if (count := count + len(rows)) > MAX_ROWS:
                 raise ConfigError(f"the chosen steps hold over {MAX_ROWS:,} collectives: merge fewer steps or ranks")
             self._share_texts(rows, texts, survey.is_gpu)

@@ -1,39 +1,42 @@
-"""The course of `stepwatch merge`, and when it fails."""
+"""`stepwatch merge`: reads the captures, aligns their clocks, and writes the trace and the table."""
 
 import gzip
 import io
+import os
 import pickle
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
+from ....exporters.merged.clock_labels import clock_label
 from ....exporters.merged.summary import RankSummary, slow_ranks
 from ....exporters.merged.table import CollectivesTable
 from ....exporters.merged.trace import DETAILS, MergedTrace, Place
 from ....exporters.trace.layers import DAY_NS
 from ....exporters.trace.parts import Stretches, TimeRange
+from ....exporters.writing.output import Output
 from ....stream.columns.rows import MILLISECOND
-from ....stream.formats.common.unzip import is_zipped
-from ...config import Config
-from ...discovery.sources import Source
+from ....stream.formats.common.unzip import is_zipped, plain_name
+from ....stream.spikes.explanation import listed
+from ...config import Config, ConfigError
+from ...discovery.paths import is_input
+from ...discovery.sources import Source, require_outside_captures
+from ...discovery.trace_files import traces_among
 from ...errors import CaptureError
 from ...reading.finalize import GZIP_LEVEL, ROOM_SECONDS
 from ...reading.output_options import options_of
 from ...system.cores import spare_cores
 from ...system.disk import MB, replacing, require_space
-from ...system.process_pool import map_in_order
-from ...system.safe_text import describe, text_of
-from ..analyze import say
-from ..final_captures import sources_or_finals
+from ...system.safe_text import text_of
+from ..inputs import Inputs, Report, say
 from .align import Window, step_options
-from .first_pass import opened, survey
+from .first_pass import Collectives, Survey, opened, survey
 from .report import Result, print_result
 from .size_limit import Choice, choose
-from .targets import targets
 from .windows import Recording, rank_order, windows_of
 
 MOST_JOBS = 4  # unless more are asked for: each holds an engine
@@ -50,30 +53,32 @@ class Request(NamedTuple):
     as_json: bool
 
 
-def merge_paths(request: Request, config: Config) -> bool:
-    """Returns whether all went well."""
+def merge_paths(request: Request, config: Config) -> int:
+    """Returns the exit status."""
     with tempfile.TemporaryFile() as stored:
-        return _Merge(request, config, stored).run()
+        inputs = Inputs()
+        _Merge(request, config, inputs, stored).run()
+        return inputs.exit_status
 
 
 class _Merge:
-    def __init__(self, request: Request, config: Config, stored: IO[bytes]) -> None:
+    def __init__(self, request: Request, config: Config, inputs: Inputs, stored: IO[bytes]) -> None:
         self._request, self._config, self._options, self._stored = request, config, options_of(config), stored
         self._notes: list[str] = []
-        self._is_sound = True
+        self._inputs = inputs
 
-    def run(self) -> bool:
+    def run(self) -> None:
         request = self._request
-        sources, self._is_sound = sources_or_finals(request.paths)
-        trace, table = targets(request.output, sources)
+        sources = self._inputs.find(request.paths, with_final_files=True)
+        trace, table = _output_paths(request.output, sources)
         if not (recordings := self._survey(sources)):
-            return False
+            return
         choice = choose(windows_of(recordings, request.max_skew), self._options, request.detail)
         if not choice.windows:
             numbers = {number for each in recordings for number in each.survey.numbers}
             there = f"theirs are from {min(numbers)} to {max(numbers)}" if numbers else "they have no step marks"
-            say(f"error: no capture has any of the steps that were asked for: {there}")
-            return False
+            self._inputs.fail(f"no capture has any of the steps that were asked for: {there}")
+            return
         self._notes += choice.notes
         starts = [each.survey.extent[0] for window in choice.windows for each in window if each.survey.is_dated]
         base = (min(starts) - request.max_skew) // DAY_NS * DAY_NS if starts else None
@@ -92,34 +97,27 @@ class _Merge:
             notes=list(dict.fromkeys(self._notes)),
         )
         print_result(result, request.as_json)
-        return self._is_sound
-
-    def _fail(self, text: str) -> None:
-        say(f"error: {text}")
-        self._is_sound = False
 
     def _survey(self, sources: Sequence[Source]) -> list[Recording]:
         recordings: list[Recording] = []
-        noted = defaultdict(list)
+        names_by_note = defaultdict(list)  # ranks tend to have the same notes
+
+        def take(result: tuple[Survey, Collectives]) -> None:
+            found, collectives = result
+            if found.extent[0] < found.extent[1]:
+                recordings.append(Recording(found, self._stored.tell()))
+                pickle.dump(collectives, self._stored)
+            else:
+                found.notes.append("left out, since it has nothing with a time")
+            for note in found.notes:
+                names_by_note[note].append(text_of(found.source.name))
+
         jobs = self._request.jobs or min(spare_cores(), MOST_JOBS)
-        with map_in_order(lambda source: survey(source, self._config, self._options), sources, jobs) as results:
-            for source, result in zip(sources, results, strict=True):
-                if isinstance(result, OSError):
-                    self._fail(f"{source.folder}: {describe(result)}")
-                    continue
-                found, collectives = result
-                for problem in found.problems:
-                    self._fail(f"{source.folder}/{problem}")
-                is_empty = found.extent[1] <= found.extent[0]
-                for note in found.notes + ["left out, since it has nothing with a time"] * is_empty:
-                    noted[note].append(text_of(source.name))
-                if not is_empty:
-                    recordings.append(Recording(found, self._stored.tell()))
-                    pickle.dump(collectives, self._stored)
-        for note, names in noted.items():
-            say(f"note: {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {note}")
+        self._inputs.read(sources, lambda source: survey(source, self._config, self._options), take, jobs)
+        for note, names in names_by_note.items():
+            say(f"note: {listed(names, most=1)}: {note}")
         if sources and not recordings:
-            self._fail("there is nothing to merge")
+            self._inputs.fail("there is nothing to merge")
         return recordings
 
     def _align(self, choice: Choice, base: int, table: CollectivesTable) -> list[RankSummary]:
@@ -143,32 +141,59 @@ class _Merge:
     def _write(self, choice: Choice, base: int | None, path: Path, file: IO[bytes]) -> int:
         """Returns the size before any zipping."""
         recordings = sorted((each for window in choice.windows for each in window), key=rank_order)
-        floor, due, places = self._config.command_min_free_mb, 0.0, _places(recordings)
+        floor, places = self._config.command_min_free_mb, _places(recordings)
         with ExitStack() as zipping:
             if is_zipped(path.name):
                 file = cast(IO[bytes], zipping.enter_context(gzip.GzipFile("", "wb", GZIP_LEVEL, file, mtime=0)))
             trace = MergedTrace(file, base, max(len(each.survey.devices) for each in recordings))
-            for each in recordings:
-                source, options = each.survey.source, step_options(each, self._options.level)
-                with ExitStack() as reading:
-                    try:
-                        _, output, layers = reading.enter_context(opened(source, self._config, options))
-                        if tuple(sorted(output.store.devices)) != each.survey.devices:
-                            raise CaptureError("it changed while it was being merged")
-                    except OSError as error:
-                        self._fail(f"{source.folder}: {describe(error)}")
-                        continue
-                    if each.span and not each.steps:
-                        part = TimeRange([each.span], {device: [each.span] for device in each.survey.devices})
+            by_source = {each.survey.source: each for each in recordings}
+
+            def draw(source: Source) -> Iterator[Iterator[None] | Report]:
+                """Yields the writing as work to be done, so that a full disk is not taken for the capture's fault."""
+                each = by_source[source]
+                with opened(source, self._config, step_options(each, self._options.level)) as (_, output, layers):
+                    if tuple(sorted(output.store.devices)) == each.survey.devices:
+                        part = _chosen_time(each, output)
+                        yield trace.add(layers, part, DETAILS[choice.detail], each.line, places[each])
+                    elif each.survey.is_open:
+                        yield Report(["left out of the trace, since its device's files came during the merge"], [])
                     else:
-                        stretches = Stretches(output)
-                        part = stretches.part(0, len(stretches.chosen))
-                    for _ in trace.add(layers, part, DETAILS[choice.detail], each.line, places[each]):
-                        if time.monotonic() > due:
-                            due = time.monotonic() + ROOM_SECONDS
-                            require_space(path.parent, floor)
+                        raise CaptureError("it changed while it was being merged")
+
+            def write(batches: Iterator[None]) -> None:
+                due = 0.0
+                for _ in batches:
+                    if time.monotonic() > due:
+                        due = time.monotonic() + ROOM_SECONDS
+                        require_space(path.parent, floor)
+
+            self._inputs.read(list(by_source), draw, write)
             trace.close()
             return file.tell()
+
+
+def _output_paths(output: Path, sources: Sequence[Source]) -> tuple[Path, Path]:
+    """Where the trace and the table go. Neither may harm a capture."""
+    trace = Path(os.path.realpath(output))
+    stem = plain_name(trace.name)
+    table = trace.parent / f"{stem[:-5] if stem.lower().endswith('.json') else stem}.collectives.csv"
+    require_outside_captures("--output", trace.parent)
+    inputs = {source.key for source in sources if source.file}
+    for path in (trace, table):
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"--output: {path} is there already, and is no plain file")
+        if path.with_name(plain_name(path.name)) in inputs:
+            raise ConfigError(f"--output: {path} is one of the captures")
+        if is_input(path.name) or traces_among(path.parent, [path.name]):
+            raise ConfigError(f"--output: {path} is a profiler's file, or would be taken for one; choose another name")
+    return trace, table
+
+
+def _chosen_time(recording: Recording, output: Output) -> TimeRange:
+    if recording.span and not recording.steps:
+        return TimeRange([recording.span], {device: [recording.span] for device in recording.survey.devices})
+    stretches = Stretches(output)
+    return stretches.part(0, len(stretches.chosen))
 
 
 def _places(recordings: Sequence[Recording]) -> dict[Recording, Place]:
@@ -184,6 +209,6 @@ def _places(recordings: Sequence[Recording]) -> dict[Recording, Place]:
     places: dict[Recording, Place] = {}
     for number, ((name, *_), own) in enumerate(sharing.items()):
         errors = [each.error for each in own if each.error is not None]
-        label = "clock not aligned" if len(errors) < len(own) else f"clock within {-(-max(errors) // 1000)} us"
-        places |= dict.fromkeys(own, Place(number, name, "reference clock" if errors == [0] * len(own) else label))
+        label = clock_label(max(errors) if len(errors) == len(own) else None)
+        places |= dict.fromkeys(own, Place(number, name, label))
     return places

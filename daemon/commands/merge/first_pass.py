@@ -20,7 +20,7 @@ from ....stream.store.op_types import name_hash
 from ...analysis import Analysis
 from ...config import Config
 from ...discovery.sources import Source
-from ..final_captures import check_final
+from ..inputs import Report, check_final, is_open, report_on
 
 MAX_COLLECTIVES = 500_000  # of one device: a trace that Perfetto can open holds far fewer
 TEXT_COLUMNS = "name", "kind", "group"
@@ -48,7 +48,7 @@ class Survey(msgspec.Struct, kw_only=True):
     shares: Array  # of each step, in its rows
     bytes: dict[str, int]  # in the trace, by how much that shows
     notes: list[str]
-    problems: list[str]
+    is_open: bool
 
     @property
     def is_dated(self) -> bool:
@@ -74,39 +74,46 @@ def opened(source: Source, config: Config, options: Options) -> Iterator[tuple[A
         yield analysis, output, layers
 
 
-def survey(source: Source, config: Config, options: Options) -> tuple[Survey, Collectives]:
+def survey(source: Source, config: Config, options: Options) -> Iterator[tuple[Survey, Collectives] | Report]:
     with opened(source, config, Options(level=options.level)) as (analysis, output, layers):
         assert analysis.manifest
         reading, store, stretches = analysis.reading, output.store, Stretches(output)
-        notes = analysis.manifest.notes
+        report = report_on(analysis)
+        yield report._replace(notes=[])
+        notes = report.notes
+        if analysis.manifest.counts["incomplete_steps"]:
+            notes.append("it has incomplete steps, where tasks may be missing from the trace and waits from the table")
         collectives = _collectives(output, layers, options, notes)
         counts = stretches.row_counts()
-        return Survey(
-            source=source,
-            run=reading.named.run,
-            rank=reading.rank,
-            worker=reading.worker,
-            stage=reading.stage,
-            devices=tuple(sorted(store.devices)),
-            groups=frozenset(collectives.texts[group] for group in np.unique(collectives.rows["group"]).tolist()),
-            is_gpu=store.dialect.is_gpu,
-            is_marked=len(stretches.steps) > 0
-            and all(
-                device is None or not steps.on_device or store.devices[device].steps_are_stated
-                for device, steps in output.engine.steps.items()
+        yield (
+            Survey(
+                source=source,
+                run=reading.named.run,
+                rank=reading.rank,
+                worker=reading.worker,
+                stage=reading.stage,
+                devices=tuple(sorted(store.devices)),
+                groups=frozenset(collectives.texts[group] for group in np.unique(collectives.rows["group"]).tolist()),
+                is_gpu=store.dialect.is_gpu,
+                is_marked=len(stretches.steps) > 0
+                and all(
+                    device is None or not steps.on_device or store.devices[device].steps_are_stated
+                    for device, steps in output.engine.steps.items()
+                ),
+                extent=layers.extent,
+                steps=stretches.steps,
+                shares=counts / counts.sum(),
+                bytes=estimated_bytes(store, options.level),
+                notes=notes,
+                is_open=is_open(analysis),
             ),
-            extent=layers.extent,
-            steps=stretches.steps,
-            shares=counts / counts.sum(),
-            bytes=estimated_bytes(store, options.level),
-            notes=notes,
-            problems=[f"{each}" + f" ({each.count} times)" * (each.count > 1) for each in analysis.manifest.problems],
-        ), collectives
+            collectives,
+        )
 
 
 def near(numbers: Array, options: Options) -> Array:
     """Which step numbers are chosen or next to such. The neighbours steady the fit, and show the drift."""
-    found: Array = options.has_step(numbers - 1) | options.has_step(numbers) | options.has_step(numbers + 1)
+    found: Array = options.steps.mask(numbers - 1) | options.steps.mask(numbers) | options.steps.mask(numbers + 1)
     return found & (numbers >= 0) if options.steps else found
 
 

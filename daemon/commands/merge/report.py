@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import msgspec
 
 from ....exporters.merged.summary import RankSummary
+from ....stream.spikes.explanation import listed
 from ...system.safe_text import printable
-from ..analyze import say
+from ..inputs import say
 
 MOST_ROWS = 64
-NAMES_SHOWN = 8
 _HEADINGS = (
     "Aligned\nto",
     "Offset\nus",
@@ -44,10 +44,7 @@ def print_result(result: Result, as_json: bool) -> None:
         if each.unaligned:
             reasons[each.unaligned][each.name] = None
     for reason, names in reasons.items():
-        shown = ", ".join(list(names)[:NAMES_SHOWN]) + f" and {len(names) - NAMES_SHOWN} more" * (
-            len(names) > NAMES_SHOWN
-        )
-        say(f"note: {shown}: left on its own clock, with an unknown error: {reason}")
+        say(f"note: {listed(list(names))}: left on its own clock, with an unknown error: {reason}")
     for note in result.notes:
         say(f"note: {note}")
     say(f"wrote {result.trace} and {result.table}")
@@ -87,9 +84,9 @@ def _print_ranks(result: Result) -> None:
         if name in shown:
             table.add_row(printable(name), printable(worst.reference or "-"), *clock, shared, *figures)
     console.print(table)
-    lines = [f"These are the {MOST_ROWS} of {len(ranks):,} that kept others waiting most; --json prints all."] * (
-        len(ranks) > MOST_ROWS
-    )
+    lines = []
+    if len(ranks) > MOST_ROWS:
+        lines.append(f"These are the {MOST_ROWS} of {len(ranks):,} that kept others waiting most; --json prints all.")
     if numbers := {number for each in result.ranks for number in each.steps}:
         first, last = min(numbers), max(numbers)
         lines.append(f"Step {first}." if first == last else f"{len(numbers):,} steps, from {first} to {last}.")
@@ -100,7 +97,10 @@ def _print_ranks(result: Result) -> None:
             f"{sum(each.shared for each in own):,} collectives, "
             f"and others waited {_cell(caused[name], 10**6, 3)} ms for it."
         )
+    compared = sum(any(each.shared for each in own) for own in ranks.values())
     if not result.slow and any(caused.values()):
-        lines.append("No rank stands out as slow.")
+        lines.append(f"No rank stands out as slow among the {compared:,} that were compared.")
+    if compared < len(ranks):
+        lines.append(f"Not compared: {len(ranks) - compared:,} of {len(ranks):,}, which share no collective here.")
     for line in lines:
         console.print(printable(line), soft_wrap=True)

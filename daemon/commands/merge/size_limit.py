@@ -77,7 +77,7 @@ def _pieces(place: int, window: Sequence[Recording], options: Options) -> Iterat
     spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for each in window:
         steps = each.survey.steps
-        for index in np.flatnonzero(options.has_step(steps["number"])).tolist():
+        for index in np.flatnonzero(options.steps.mask(steps["number"])).tolist():
             number, share = int(steps["number"][index]), float(each.survey.shares[index])
             sizes[number].update({name: round(size * share) for name, size in each.survey.bytes.items()})
             spans[number].append((int(steps["start"][index]) - _origin(each), int(steps["end"][index]) - _origin(each)))

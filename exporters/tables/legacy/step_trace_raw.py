@@ -27,7 +27,7 @@ def write_step_trace_raw(output: Output) -> Iterator[None]:
     with output.csv(name, ["step_num", *header]) as write:
         for place in range(0, len(points.steps), BATCH_STEPS):
             steps = points.steps.read(place, place + BATCH_STEPS)
-            if len(steps := pick(steps, output.options.has_step(steps["number"]))):
+            if len(steps := pick(steps, output.options.steps.mask(steps["number"]))):
                 cells = np.hstack((_own_cells(steps, trains), _collective_cells(points, steps))).astype(object)
                 write(np.column_stack((steps["number"], cells)).tolist())
                 first, sums, count = cells[0] if first is None else first, sums + cells.sum(axis=0), count + len(cells)
