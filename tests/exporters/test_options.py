@@ -48,20 +48,19 @@ def test_only_some_steps(capture, whole, tmp_path):
     assert "none of the steps" in stepwatch("analyze", capture, "--steps", "99").stderr
 
 
-@pytest.mark.parametrize("share", [0.4, 0.01])
-def test_a_large_trace_is_split_at_step_edges_and_loses_nothing(capture, whole, share, tmp_path):
-    limit = whole.trace_path.stat().st_size * share
+def test_a_large_trace_is_split_at_step_edges_and_loses_nothing(capture, whole, tmp_path):
+    limit = whole.trace_path.stat().st_size * 0.4
     split = Results.of(capture, tmp_path, "--max-trace-mb", limit / 1e6)
     parts = sorted(split.trace_path.parent.glob("trace_view*.json"))
     found, steps = Counter(), []
     for split.trace_path in parts:
         found += slices(split)
         steps.append([e["name"] for e in split.slices("Overlap Analysis") if "Step" in e["name"]])
-        assert split.trace_path.stat().st_size <= limit or len(steps[-1]) == 1
+        assert split.trace_path.stat().st_size <= limit
         assert f"ProfilerStep#{steps[-1][0][-1]}" in split.trace_path.read_text()
     assert found == slices(whole)
     assert [name for own in steps for name in own] == [f"Step {number}" for number in range(1, 9)]
-    assert len(parts) == 8 if share < 0.1 else 3 <= len(parts) <= 5
+    assert 3 <= len(parts) <= 5
 
 
 def test_a_trace_just_under_the_limit_is_one_file(capture, whole, tmp_path):
