@@ -204,7 +204,7 @@ class Capture:
             # Closing comes first: a scrape may save the state at any moment.
             self.close(State.WAITING)
             self._signature = signature
-        elif self.state == State.HELD and not self.is_gone and self._outputs.has_room(self._needed_bytes):
+        elif self.state == State.HELD and not self.is_gone and self._outputs.has_space(self._needed_bytes):
             self.caught_up_at = time.monotonic()
             self.close(State.WAITING)
 
@@ -327,6 +327,7 @@ class Capture:
             self.counting.warn_once(self.source.folder, note)
         if manifest.has_content:
             try:
+                reading.spool.require_whole()
                 outputs = self._outputs
                 folder = yield from finalize(
                     reading, manifest, self._config.output_folder, self._require_room, outputs.scratch_prefix
@@ -338,7 +339,7 @@ class Capture:
                 self._summary = self._summary | {
                     "notes": [f"its final files wait for room: {text_of(describe(error))}"]
                 }
-                self._needed_bytes = self._needed_bytes * 5 // 4 + reading.spool.bytes_on_disk
+                self._needed_bytes = self._needed_bytes * 5 // 4 + reading.spool.size
                 self.close(State.HELD)
                 return
             outputs.added(folder)

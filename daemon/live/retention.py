@@ -16,7 +16,8 @@ from typing import NamedTuple
 from ..config import Config
 from ..discovery.own_output import MANIFEST, OLD, is_own_output
 from ..discovery.paths import listing
-from ..system.disk import MB, SCRATCH_PREFIX, NoSpace, bytes_under, require_space
+from ..system.disk import MB, SCRATCH_PREFIX, NoSpace, bytes_under, file_system_of, require_space
+from ..system.spool_files import DISCARD_FROM_BYTES, ScratchPlace
 
 log = logging.getLogger(__name__)
 
@@ -52,17 +53,27 @@ class Outputs:
                     old.rename(scratch.parent / old.name)
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def require_room(self, made: int = 0, needed: int = 0) -> None:
-        """For final files of which `made` bytes are on the disk already, and `needed` are to come."""
+    def require_room(self, written: int = 0) -> None:
+        """Raises NoSpace if final files, of which that many bytes have been written, may not grow further."""
+        require_space(self.config.output_folder, self.config.min_free_mb)
+        self._require_quota(written)
+
+    def _require_quota(self, more: int) -> None:
         config = self.config
-        require_space(config.output_folder, config.min_free_mb, needed)
-        if config.quota_mb is not None and self._used() + self._spooled() + made + needed > config.quota_mb * MB:
+        if config.quota_mb is not None and self._used() + self._spooled() + more > config.quota_mb * MB:
             raise NoSpace(errno.EDQUOT, f"it would pass quota_mb, {config.quota_mb:g} MB", str(config.output_folder))
 
-    def has_room(self, needed: int) -> bool:
+    def has_space(self, final_bytes: int, scratch_bytes: int = 0) -> bool:
+        """Whether a capture that is held could now be read again and written. Both sizes may be estimates."""
+        scratch = ScratchPlace(self.config.state_folder, self.config)
         try:
-            self.require_room(needed=needed)
-        except NoSpace:
+            on_disk = scratch_bytes if scratch_bytes > DISCARD_FROM_BYTES else 0
+            if scratch.spare_bytes() < on_disk:
+                return False
+            shares_disk = file_system_of(scratch.folder) == file_system_of(self.config.output_folder)
+            require_space(self.config.output_folder, self.config.min_free_mb, final_bytes + scratch_bytes * shares_disk)
+            self._require_quota(final_bytes + scratch_bytes)
+        except OSError:
             return False
         return True
 

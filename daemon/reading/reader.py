@@ -10,6 +10,7 @@ import msgspec
 from ...exporters.manifest import Manifest, SourceFile, counts, extent
 from ...exporters.series.labels import Labels, RankInfo
 from ...stream.columns.rows import NEVER, SECOND
+from ...stream.columns.scratch import Discarded
 from ...stream.engine import Engine, Progress, Settings
 from ...stream.notes import notes
 from ...stream.results import Finished, Step, Tally
@@ -24,7 +25,8 @@ from ..system.safe_open import head_of
 from ..system.safe_text import text_of
 from ..system.spool_files import SpoolFiles
 from ..version import VERSION
-from .tail import CHUNK_BYTES, Tail
+from .interleave import backlog_to_interleave, interleaved
+from .tail import CHUNK_BYTES, Chunk, Tail
 from .updates import CaptureUpdate
 from .whole_files import access
 
@@ -54,6 +56,7 @@ class Reading:
         keep_links: bool = False,
         jobs: int | None = 1,
         clock: Clock = SYSTEM_CLOCK,
+        attempt: int = 0,
     ) -> None:
         keep_freed_memory()
         self._clock = clock
@@ -61,7 +64,9 @@ class Reading:
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
         self._not_own: list[str] = []
-        self.spool = SpoolFiles(spool, config.min_free_mb)
+        self.spool = SpoolFiles(spool, config, attempt)
+        self._may_discard = spool is not None  # a command has no later reading to write its final files from
+        self._skipped_seconds = 0.0  # by which the engine's time is ahead of the clock
         groups = tuple(map(str, config.not_pipeline_groups))
         settings = Settings(
             counter_mhz=config.counter_mhz,
@@ -153,7 +158,16 @@ class Reading:
     def read(self, live: bool, sweep: bool = False, once: bool = False) -> Progress:
         """Feeds all that is new. With `live`, time passes for whatever waits for other files."""
         now, undecoded = self._clock.monotonic(), 0
-        for name, offset, data in self.tail.read(sweep):
+        files = self.tail.active_files(sweep)
+        sizes = self._may_discard and backlog_to_interleave(self.source.folder, files, self.spool, not self._fed)
+        read_files = self.tail.read_files
+        for item in interleaved(self.engine, files, sizes, read_files) if sizes else read_files(files):
+            if not isinstance(item, Chunk):
+                self._skipped_seconds += item
+                undecoded = 0
+                yield from self._poll(now)
+                continue
+            name, offset, data = item
             file = self.tail.files[name]
             if file.is_document and not offset:
                 self.engine.forget(name)
@@ -161,13 +175,12 @@ class Reading:
                 yield from self.engine.imports.feed(name, data)
             else:
                 self.engine.feed(name, data)
-            if once and file.is_device_data and self.engine.prof:
+            if once and not sizes and file.is_device_data and self.engine.prof:
                 self.engine.prof.host_is_whole = True  # so the device's bytes need not wait in the spool
             self._fed += len(data)
             undecoded += len(data)
             if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
                 undecoded = 0
-                self.spool.require_room()
                 yield from self.engine.poll()
             yield None
         if self.had_op_range_at_first is None:
@@ -175,8 +188,17 @@ class Reading:
         self._report_unreadable()
         self.engine.refresh()
         if live:
-            self.spool.require_room()
-            yield from self.engine.poll(now)
+            yield from self._poll(now)
+        if once and sizes and self.engine.stale:
+            raise self.spool.no_space()  # only a reading with every row at hand is sure not to be overtaken
+
+    def _poll(self, now: float) -> Progress:
+        now, has_results = now + self._skipped_seconds, False
+        for found in self.engine.poll(now):
+            has_results |= found is not None
+            yield found
+        if has_results and self._may_discard:
+            self.spool.note_progress(now)
 
     def finish(self) -> Progress:
         """The rest, now that nothing more will come."""
@@ -186,7 +208,12 @@ class Reading:
             yield from imports.finish(self.engine.prof, raw=False)
             if imports.has_unread_exports:
                 yield from self.read(live=False, sweep=True)
-        yield from self.engine.finish()
+        try:
+            yield from self.engine.finish()
+        except Discarded:
+            # Without the host's marks, steps need every row. Their time is tallied, and a later reading counts them.
+            if len(self.engine.store.marks):
+                raise
 
     def updates(self, progress: Progress) -> Iterator[CaptureUpdate | None]:
         """Turn one pass of `read` or `finish` into messages. None follows a batch that has nothing worth sending."""

@@ -164,6 +164,10 @@ class Tail:
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""
+        yield from self.read_files(self.active_files(sweep))
+
+    def active_files(self, sweep: bool = False) -> list[File]:
+        """Looks for new files, and gives all that may have grown, in reading order."""
         if sweep := sweep or time.monotonic() - self._swept > SWEEP_SECONDS:
             self._swept, self._active = time.monotonic(), dict(self.files)
         self._list(sweep)
@@ -173,6 +177,9 @@ class Tail:
             if file.order[0] == _FRAMEWORK and not file.inode and self._belongs(file.name):
                 with suppress(OSError):
                     self._open(file)
+        return files
+
+    def read_files(self, files: list[File]) -> Iterator[Chunk]:
         first_import = next((file for file in files if file.is_import), None)
         for file in files:
             if file is first_import:

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,13 +34,31 @@ def floor_bytes(size: int, min_free_mb: float | None) -> int:
 
 def require_space(folder: Path, min_free_mb: float | None, needed: int = 0) -> None:
     """Raises NoSpace if writing `needed` bytes would leave less than the floor. The folder need not exist yet."""
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    status = os.statvfs(nearest)
-    size, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
-    wanted = floor_bytes(size, min_free_mb) + needed
+    free, floor = _free_and_floor(folder, min_free_mb)
+    if free < floor + needed:
+        raise NoSpace(errno.ENOSPC, f"less than {(floor + needed) / MB:.0f} MB is free", str(folder))
+
+
+def spare_bytes(folder: Path, min_free_mb: float | None) -> float:
+    """The free space above the floor, which is negative below it."""
+    free, floor = _free_and_floor(folder, min_free_mb)
+    return free - floor
+
+
+def file_system_of(folder: Path) -> int:
+    return _nearest_existing(folder).stat().st_dev
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return folder if folder.exists() else _nearest_existing(folder.parent)
+
+
+def _free_and_floor(folder: Path, min_free_mb: float | None) -> tuple[float, int]:
+    status = os.statvfs(_nearest_existing(folder))
+    size = status.f_blocks * status.f_frsize
     # Some network and FUSE file systems report no size at all.
-    if size and free < wanted:
-        raise NoSpace(errno.ENOSPC, f"less than {wanted / MB:.0f} MB is free", str(folder))
+    free = status.f_bavail * status.f_frsize if size else inf
+    return free, floor_bytes(size, min_free_mb)
 
 
 def bytes_under(folder: Path) -> int:

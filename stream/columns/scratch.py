@@ -1,17 +1,35 @@
 """The scratch files that the engine is handed, so that it opens none itself."""
 
+import errno
 from collections.abc import Callable
 from typing import IO, TypeAlias
 
-# Each call gives a new, empty, seekable file. Whoever made it closes it.
+# Each call gives a new, empty, seekable file, which is only appended to or emptied. Whoever made it closes it.
 Spool: TypeAlias = Callable[[], IO[bytes]]
 
 MEMORY_BYTES = 4 << 20
 Ticket: TypeAlias = memoryview | range  # the bytes, or their place in the file. Either can be sliced.
 
 
+class Discarded(OSError):
+    """A scratch file was asked for old bytes, which it had to discard for lack of disk space.
+
+    Work that only the final files need may be skipped then, since those are written from a later reading.
+    """
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(errno.ENOSPC, "there is no disk space for its scratch files")
+
+
+def never_discarded(file: IO[bytes]) -> IO[bytes]:
+    """Marks a scratch file whose oldest bytes may be needed at any time."""
+    if hasattr(file, "is_discardable"):
+        file.is_discardable = False
+    return file
+
+
 class ByteQueue:
-    """Holds bytes that are taken out once. Most are soon, so only a backlog goes to the spool."""
+    """Holds bytes that are taken out once. Most are taken soon, so only a backlog goes to the spool."""
 
     def __init__(self, spool: Spool) -> None:
         self._file = spool()
