@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from support.perfetto import Perfetto
 
-pytest_plugins = ["support.stored_answers"]
+pytest_plugins = ["support.quick_tier", "support.stored_answers"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
