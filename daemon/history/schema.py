@@ -43,7 +43,7 @@ class Kind(NamedTuple):
 
     def worth(self, rows: pa.Table) -> Array:
         known = [_numbers(rows[name].is_valid()) for name in self.telling]
-        known += [_numbers(rows["complete"])] if "complete" in rows.column_names else []
+        known += [_numbers(rows[name]) > 0 for name in ("complete", "begins_regression") if name in rows.column_names]
         return np.array([1 << place for place in reversed(range(len(known)))]) @ np.array(known)  # type: ignore[no-any-return]
 
 
@@ -136,7 +136,7 @@ _OF_STEPS |= {"first_in_window": bool, "framework": str}
 _TELLING = ["duration_ns", "compute_ns", "device", "rank", "stage"]
 KINDS = {
     STEPS: Kind(_schema(_OF_STEPS), "step", [*_Step._fields, "complete"], _match_steps, _TELLING, 1 << 15),
-    SPIKES: Kind(_schema(_SPIKE), "step", [*_Step._fields], _match_steps, _TELLING, 1 << 13),
+    SPIKES: Kind(_schema(_SPIKE), "step", [*_Step._fields, "begins_regression"], _match_steps, _TELLING, 1 << 13),
     KERNELS: Kind(_schema(KERNEL_TYPES), "device_start_ns", _KERNEL_KEYS, _match_kernels, ["step", "op"], 1 << 18),
 }
 

@@ -1,22 +1,49 @@
-"""What a capture has added to the metrics. It outlives a reading, so that reading again counts nothing twice."""
+"""What a capture has added to the metrics. It outlives a reading, so that reading again counts nothing twice.
+
+Counters never go back, so they may only hold what no late file can lower. A step is therefore counted in two stages.
+It is *announced* at once, which adds it to the number of steps. It is *settled* once its values are certain, which
+adds its time and its kernels. Each reading adds up the settled steps anew, and a counter follows that total whenever
+it is higher. So a later reading with more files adds exactly what was missing.
+"""
+
+from collections import Counter
 
 import msgspec
 
-from ...exporters.series.series import Arrival, Series
-from ...stream.results import Finished, Tally
+from ...exporters.series.series import Series
+from ...stream.results import PHASES, Finished, Step, Tally
 
-_HOST = -1  # in place of a device's number
+_HOST = -1  # In place of a device's number.
+_SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_kernels"
+ROUNDING_SHARE = 0.001  # An export and the raw files that it was made from differ by less.
 
 
-class _Device(msgspec.Struct):
-    last_step: int = -1
+class _Device(msgspec.Struct, dict=True):
+    last_step: int = -1  # The highest number that was announced.
     last_with_phases: int = -1
-    in_steps: dict[str, int] = {}
-    counted: dict[str, int] = {}
+    counted: dict[str, int] = {}  # What the counters got, by phase and by the name of a sum.
+    unsettled: set[int] = set()
+    sums_after: int | None = None  # Release 0.1.0 added the sums of the steps up to this one, and kept no record.
+    marks: str | None = None  # The source of its step marks.
+
+    def __post_init__(self) -> None:
+        if self.sums_after is None:
+            self.sums_after = self.last_step
+        self.begin_reading(is_repeat=False)
+
+    def begin_reading(self, is_repeat: bool) -> None:
+        self.announced_before, self.with_phases_before = self.last_step, self.last_with_phases
+        self.totals: Counter[str] = Counter()
+        self.is_following = not is_repeat
+
+    def time_beyond_counted(self, totals: dict[str, int]) -> bool:
+        """Whether these totals hold more device time than was counted, and not only another rounding of it."""
+        found, counted = (sum(each.get(phase, 0) for phase in PHASES) for each in (totals, self.counted))
+        return found > counted * (1 + ROUNDING_SHARE)
 
 
 class Ledger(msgspec.Struct, dict=True):
-    """It is part of the stored state."""
+    """It is part of the stored state. A new field needs a default."""
 
     heads: dict[str, int] = {}  # of the files that tell this capture from another at its path
     extent: tuple[int, int] | None = None  # the times in an export, whose first bytes do not
@@ -24,40 +51,105 @@ class Ledger(msgspec.Struct, dict=True):
     decode_errors: dict[str, int] = {}
     skipped_bytes: dict[str, int] = {}
     devices: dict[int, _Device] = {}
+    seen_at: float = 0  # When the daemon first read it, in Unix seconds.
+    bytes_read: int = 0  # The most that any reading found.
+    has_ended: bool = False
 
     def __post_init__(self) -> None:
         self.begin_reading()
 
     def begin_reading(self) -> None:
-        self._counted_before = {device: (own.last_step, own.last_with_phases) for device, own in self.devices.items()}
+        self._is_repeat = self.has_ended or bool(self.devices and not self.seen_at)
+        for own in self.devices.values():
+            own.begin_reading(self._is_repeat)
 
-    def count_step(self, series: Series, finished: Finished, arrival: Arrival) -> bool:
-        """Returns whether the step or its phases were new."""
-        step, before = finished.step, self._counted_before
-        # An unnumbered span comes through the tally, and a step that was cut short may yet be finished.
-        if step.step is None or step.cut_short:
+    def is_other_view(self, devices: list[int | None]) -> bool:
+        """Whether a reading shows the counted work again under other device numbers, as an export may."""
+        counted = {device for device, own in self.devices.items() if device != _HOST and own.counted}
+        return self._is_repeat and bool(counted) and counted.isdisjoint(devices)
+
+    def is_from_other_marks(self, step: Step) -> bool:
+        """Another source of marks cuts the same time into other steps, and numbers them in its own way."""
+        own = self.devices.get(_key(step.device))
+        return own is not None and own.marks is not None and own.marks != _marks(step)
+
+    def announce(self, step: Step) -> bool:
+        """Returns whether the step is new."""
+        assert step.step is not None
+        own = self._device(step.device)
+        # A step may have been counted for the host alone, before its device's files came.
+        related = self.devices.values() if step.device is None else [own, self.devices.get(_HOST, own)]
+        if self.is_from_other_marks(step) or step.step <= max(each.announced_before for each in related):
             return False
-        device = _HOST if step.device is None else step.device
-        own = self.devices.setdefault(device, _Device())
-        # A step may have been counted for the host alone, or without phases, before its device's files came.
-        counted, with_phases = before.get(device, (-1, -1))
-        others = before.values() if step.device is None else [before.get(_HOST, (-1, -1))]
-        if is_new := step.step > max([counted, *(last for last, _ in others)]):
-            own.last_step = max(own.last_step, step.step)
-            series.count(finished, arrival)
-        if has_new_phases := step.step > with_phases and bool(step.phases()):
+        own.last_step, own.marks, own.is_following = max(own.last_step, step.step), _marks(step), True
+        own.unsettled.add(step.step)
+        return True
+
+    def is_unsettled(self, step: Step) -> bool:
+        return step.step in self._device(step.device).unsettled
+
+    def add_to_totals(self, step: Step) -> bool:
+        """Add a step whose values are certain to this reading's totals. Returns whether `settle` has work to do."""
+        own, phases = self._device(step.device), step.phases()
+        own.totals.update(phases)
+        assert own.sums_after is not None
+        if step.step is None or step.step > own.sums_after:
+            own.totals.update({name: value for name in _SUMMED if (value := getattr(step, name)) is not None})
+            if phases and step.step is not None:
+                own.totals["steps_with_phases"] += 1
+        own.is_following = own.is_following or own.time_beyond_counted(own.totals)
+        return own.is_following or self.is_unsettled(step)
+
+    def settle(self, series: Series, finished: Finished) -> bool:
+        """Call this after `add_to_totals`. Returns whether the step or its phases were not counted before."""
+        step, links, _ = finished
+        own = self._device(step.device)
+        is_first_time = self.is_unsettled(step)
+        own.is_following = True
+        _raise_counters(series, own, own.totals)
+        if step.step is None or self.is_from_other_marks(step):
+            return False
+        own.unsettled.discard(step.step)
+        if is_first_time:
+            series.add_duration(step)
+        has_new_phases = bool(step.phases()) and (is_first_time or step.step > own.with_phases_before)
+        if has_new_phases:
             own.last_with_phases = max(own.last_with_phases, step.step)
-            own.in_steps = {phase: own.in_steps.get(phase, 0) + ns for phase, ns in step.phases().items()}
-            self._raise_to(series, own, own.in_steps)
-        return is_new or has_new_phases
+            if links:
+                series.work.add(links)
+        return is_first_time or has_new_phases
+
+    def has_more_in(self, tally: Tally) -> bool:
+        own = self._device(tally.device)
+        own.is_following = own.is_following or own.time_beyond_counted(tally.phases)
+        return own.is_following
 
     def count_tally(self, series: Series, tally: Tally) -> None:
-        self._raise_to(series, self.devices.setdefault(tally.device, _Device()), tally.phases)
+        """The steps and the tally measure the same time, so a counter follows whichever is ahead."""
+        _raise_counters(series, self._device(tally.device), tally.phases)
 
-    @staticmethod
-    def _raise_to(series: Series, own: _Device, phases: dict[str, int]) -> None:
-        """Steps and the tally measure the same time, so a counter follows whichever is ahead."""
-        for phase, ns in phases.items():
-            if ns > (counted := own.counted.get(phase, 0)):
-                series.phase_ns[phase] += ns - counted
-                own.counted[phase] = ns
+    def _device(self, device: int | None) -> _Device:
+        if (key := _key(device)) not in self.devices:
+            self.devices[key] = _Device()
+            # The steps that were counted for the host alone brought their sums with them.
+            if host := self.devices.get(_HOST):
+                self.devices[key].counted = dict(host.counted)
+            self.devices[key].begin_reading(self._is_repeat)
+        return self.devices[key]
+
+
+def _key(device: int | None) -> int:
+    return _HOST if device is None else device
+
+
+def _marks(step: Step) -> str | None:
+    return getattr(step, "marks", None)
+
+
+def _raise_counters(series: Series, own: _Device, totals: dict[str, int]) -> None:
+    for name, total in totals.items():
+        counted = own.counted.get(name, 0)
+        if total >= counted:
+            counters = series.phase_ns if name in PHASES else series.sums
+            counters[name] += total - counted
+            own.counted[name] = total

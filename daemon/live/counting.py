@@ -1,38 +1,54 @@
-"""Carries what a capture's readings find into the series, the history, the daemon's own figures and the log."""
+"""Carries what the readings of one capture find into the series, the history, the daemon's metrics and the log."""
 
 import logging
-import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from ...exporters.series.series import Series
+from ...exporters.series.series import Arrival, end_of
 from ...stream.columns.rows import NO_TIME
-from ...stream.results import Finished, Tally
-from ...stream.store.problems import Damage
-from ..reading.offline_spikes import arrival_of
+from ...stream.results import Finished, Tally, link_bytes
+from ...stream.store.problems import Damage, Problem
+from ..discovery.names import CaptureName
 from ..reading.updates import CaptureUpdate
 from ..system.safe_text import text_of
+from .age import is_recent, is_recent_step
 from .counted_steps import Ledger
-from .series_registry import JobProcess, Registry
+from .series_registry import Registry
+from .window_report import WindowReport
 
 log = logging.getLogger(__name__)
 
+# A late file may yet complete an incomplete step. NFS hides a file's growth for up to 60 s.
+HOLD_SECONDS = 90
+MAX_HELD_STEPS, MAX_HELD_BYTES = 10_000, 32 << 20  # Beyond these, the oldest are taken as they are.
+_MAY_BE_LATE = Damage.MISSING_SLICE, Damage.MISSING_FILE, Damage.TORN_TAIL
+STEPS_PER_LOCK = 16  # A scrape waits for no more steps than these.
+
+
+class _Held(NamedTuple):
+    finished: Finished
+    is_old: bool
+    since: float  # Monotonic seconds.
+
 
 class Counting:
-    """`old_bytes` were on disk when the daemon started. Their steps count, but fire nothing."""
+    """`old_bytes` were on disk when the daemon started. Their steps count, but raise no alert."""
 
     def __init__(
         self, registry: Registry, old_bytes: int, ledger: Ledger | None, on_change: Callable[[], None]
     ) -> None:
         self.ledger, self.on_change = ledger or Ledger(), on_change
-        self._registry = registry
+        self._registry, self._clock = registry, registry.clock
         self._old_bytes, self._old_until = old_bytes, NO_TIME
         self._is_first_pass = True
-        self._writer: JobProcess | None = None
-        self._series: dict[int | None, Series] = {}
+        self._window = WindowReport(registry, self.ledger)
         self._records: Counter[str] = Counter()
         self._bytes = 0
+        self._held: deque[_Held] = deque()
+        self._held_bytes = 0
+        self._lacking_since: dict[tuple[str, Damage], float] = {}
 
     @property
     def is_old(self) -> bool:
@@ -40,43 +56,91 @@ class Counting:
         return bool(self._old_bytes) and (self._is_first_pass or self._bytes <= self._old_bytes)
 
     def begin_reading(self) -> None:
-        self._records, self._bytes = Counter(), 0
+        self._records, self._bytes, self._lacking_since = Counter(), 0, {}
+        self._forget_held_steps()
         self.ledger.begin_reading()
-
-    def end_reading(self) -> None:
-        self._series = {}  # so that a series that is forgotten is freed
-        if self._writer:
-            self._writer.is_recording = False
 
     def count(self, update: CaptureUpdate) -> None:
         self._count_bytes(update)
-        if update.results:
-            self._describe_series(update)
-        for found in update.results:
-            series = self._series_of(update, found.device if isinstance(found, Tally) else found.step.device)
-            with self._registry.lock:
-                if isinstance(found, Tally):
-                    self.ledger.count_tally(series, found)
-                else:
-                    self._count_step(update, series, found)
-                self._registry.changed(series)
+        with self._registry.lock:
+            if self._window.report(update, self.is_old):
                 self.on_change()
+        results = [] if self.ledger.is_other_view(update.devices) else update.results
+        for first in range(0, len(results), STEPS_PER_LOCK):
+            with self._registry.lock:
+                for found in results[first : first + STEPS_PER_LOCK]:
+                    self._count_result(update, found)
+                self.on_change()
+        self._settle_held_steps(update)
         if update.is_caught_up:
-            self._describe_series(update)
+            self._count_records(update)
             self._report_problems(update)
             self._is_first_pass = False
 
+    def could_not_read(self, named: CaptureName | None = None) -> None:
+        """The daemon cannot follow the capture, so its silence means nothing until the next update."""
+        self._forget_held_steps()
+        self._window.report_unreadable(named)
+
+    def end_reading(self) -> None:
+        self._forget_held_steps()
+        with self._registry.lock:
+            self._window.end_reading()
+
     def warn_once(self, folder: Path, note: str) -> None:
-        if note not in self.ledger.logged:
-            with self._registry.lock:
-                self.ledger.logged.add(note)
+        if self._is_new_message(note):
             log.warning("%s: %s", folder, note)
 
-    def _count_step(self, update: CaptureUpdate, series: Series, finished: Finished) -> None:
-        is_old = self.is_old or bool(finished.links and finished.links.start < self._old_until)
-        arrival = arrival_of(update, finished, is_old)
-        if self.ledger.count_step(series, finished, arrival) and (history := self._registry.history):
-            history.add_step(update, series, finished, is_old)
+    def _count_result(self, update: CaptureUpdate, found: Finished | Tally) -> None:
+        if isinstance(found, Tally):
+            if self.ledger.has_more_in(found):
+                self.ledger.count_tally(self._window.series(update, found.device), found)
+            return
+        step = found.step
+        if step.cut_short:
+            return  # It may yet be finished.
+        is_old = self._is_old_step(update, found)
+        if step.step is not None and self.ledger.announce(step):
+            arrival = Arrival(self._clock.time(), update.modified_at, is_old, update.level(step.device))
+            self._window.series(update, step.device).count(found, arrival)
+        if step.complete:
+            self._settle(update, found, is_old)
+        else:
+            self._held.append(_Held(found, is_old, self._clock.monotonic()))
+            self._held_bytes += link_bytes(found)
+
+    def _is_old_step(self, update: CaptureUpdate, finished: Finished) -> bool:
+        if self.is_old or (finished.links and finished.links.start < self._old_until):
+            return True
+        end = end_of(finished.step, update.modified_at)
+        return not is_recent_step(end, self._window.job.latest_at, self.ledger.seen_at, self._clock.time())
+
+    def _settle(self, update: CaptureUpdate, finished: Finished, is_old: bool) -> None:
+        if self.ledger.add_to_totals(finished.step):
+            series = self._window.series(update, finished.step.device)
+            if self.ledger.settle(series, finished) and (history := self._registry.history):
+                history.add_step(update, series, finished, is_old)
+
+    def _settle_held_steps(self, update: CaptureUpdate) -> None:
+        held = self._held
+        while held:
+            is_full = len(held) > MAX_HELD_STEPS or self._held_bytes > MAX_HELD_BYTES
+            if not (is_full or self._is_certain(update, held[0].since)):
+                return
+            finished, is_old, _ = held.popleft()
+            self._held_bytes -= link_bytes(finished)
+            with self._registry.lock:
+                self._settle(update, finished, is_old)
+                self.on_change()
+
+    def _is_certain(self, update: CaptureUpdate, since: float) -> bool:
+        """Whether what has been lacking since that monotonic time is lost, and not merely late."""
+        return update.is_final or (self._clock.monotonic() - since >= HOLD_SECONDS and not update.is_stale)
+
+    def _forget_held_steps(self) -> None:
+        """The ledger keeps their numbers, so the next reading settles them."""
+        self._held.clear()
+        self._held_bytes = 0
 
     def _count_bytes(self, update: CaptureUpdate) -> None:
         self._registry.figures.bytes_read += update.bytes_read - self._bytes
@@ -84,55 +148,56 @@ class Counting:
         if self.is_old or (self._old_bytes and self._old_until == NO_TIME and update.had_op_range_at_first):
             self._old_until = max(self._old_until, update.host_end_ns)
 
+    def _count_records(self, update: CaptureUpdate) -> None:
+        records = Counter(update.records)
+        with self._registry.lock:
+            self._registry.figures.records.update(records - self._records)
+        self._records = records
+
+    def _certain_damage(self, update: CaptureUpdate) -> tuple[list[Problem], set[str]]:
+        """The problems to report now, and the formats whose counts must wait, as a late file may yet mend them."""
+        certain, waiting = [], set()
+        for problem in update.problems:
+            if problem.damage in _MAY_BE_LATE:
+                since = self._lacking_since.setdefault((problem.file, problem.damage), self._clock.monotonic())
+                if not self._is_certain(update, since):
+                    waiting.add(problem.format)
+                    continue
+            certain.append(problem)
+        return certain, waiting
+
     def _report_problems(self, update: CaptureUpdate) -> None:
-        ledger, figures = self.ledger, self._registry.figures
+        if update.is_stale or not update.problems:
+            return
+        problems, waiting = self._certain_damage(update)
+        ledger, metrics, now = self.ledger, self._registry.figures, self._clock.time()
         new_errors = Counter(update.decode_errors) - Counter(ledger.decode_errors)
         new_skips = Counter(update.skipped_bytes) - Counter(ledger.skipped_bytes)
+        for format in waiting:
+            del new_errors[format], new_skips[format]
         with self._registry.lock:
-            figures.records.update(Counter(update.records) - self._records)
-            figures.decode_errors.update(new_errors)
-            figures.skipped_bytes.update(new_skips)
+            metrics.decode_errors.update(new_errors)
+            metrics.skipped_bytes.update(new_skips)
             ledger.decode_errors = new_errors + Counter(ledger.decode_errors)
             ledger.skipped_bytes = new_skips + Counter(ledger.skipped_bytes)
-        self._records = Counter(update.records)
-        for problem in update.problems if new_errors else ():
-            if (kind := f"{text_of(problem.file)}: {problem.damage}") not in ledger.logged:
-                with self._registry.lock:
-                    ledger.logged.add(kind)
+            if new_errors or new_skips:
+                self.on_change()
+        is_news = not self.is_old and is_recent(self._window.job.latest_at or update.modified_at or now, now)
+        for problem in problems if new_errors else ():
+            if self._is_new_message(f"{text_of(problem.file)}: {problem.damage}"):
                 log.warning("%s/%s", update.source.folder, problem)
                 # Every killed job leaves a torn tail, and has its own alert.
-                if not self.is_old and problem.damage != Damage.TORN_TAIL:
-                    for series in list(self._series.values()) or [self._series_of(update, None)]:
-                        series.last_damage = time.time()
+                if is_news and problem.damage != Damage.TORN_TAIL:
+                    self._note_damage(update, now)
 
-    def _describe_series(self, update: CaptureUpdate) -> None:
-        """Makes the series appear at zero, as soon as their labels are known."""
-        if not (devices := update.devices):
-            return
-        if None not in devices and self._writer and (placeholder := self._series.pop(None, None)):
-            self._registry.drop_if_unused(placeholder, self._writer)
-        wrote_at, is_recording = update.changed_at, not update.has_ended
-        # A job may well end during a window's warm-up, when its folder is there but empty.
-        in_window = is_recording and any(update.records.values())
-        for device, series in [(device, self._series_of(update, device)) for device in devices]:
-            with self._registry.lock:
-                series.learn_memory(update.memory[device], update.modified_at)
-                if wrote_at > series.activity.last or not is_recording:
-                    self._registry.changed(series)
-                series.learn(update.rank_info)
-                series.activity.saw(wrote_at, in_window)
-                # A job that hung before the daemon started is still worth an alert.
-                series.activity.was_live |= not self.is_old or bool(
-                    in_window and self._writer and self._writer.is_local
-                )
-        if self._writer:
-            self._writer.wrote_at, self._writer.is_recording = wrote_at, is_recording
+    def _note_damage(self, update: CaptureUpdate, now: float) -> None:
+        with self._registry.lock:
+            for device in update.devices or [None]:
+                self._window.series(update, device).last_damage = now
 
-    def _series_of(self, update: CaptureUpdate, device: int | None) -> Series:
-        if self._writer is None or self._writer.pid != update.pid:
-            self._writer = JobProcess.of(update.pid, update.source.folder)
-        series = self._series.get(device)
-        if series is None or self._registry.series.get(series.labels) is not series:
-            series = self._series[device] = self._registry.claim(update.labels(device), self._writer)
-        self._registry.touch(series)
-        return series
+    def _is_new_message(self, message: str) -> bool:
+        if message in self.ledger.logged:
+            return False
+        with self._registry.lock:
+            self.ledger.logged.add(message)
+        return True

@@ -215,6 +215,7 @@ class Capture:
         except Exception as error:
             log.error("%s: %s", self.source.folder, describe(error), exc_info=not isinstance(error, OSError))
             self._registry.figures.failures += 1
+            self.counting.could_not_read(self.named)
             self._summary = self._summary | {"problems": [text_of(describe(error))]}
             self._signature = Signature() if isinstance(error, OSError) else survey(self.source, self._signature)
             self.close(State.FAILED)

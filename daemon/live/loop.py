@@ -88,9 +88,8 @@ class Service:
 
     def reconfigure(self, config: Config) -> None:
         """Call it between rounds. Captures that are open go on as they began, and closed ones stay closed."""
-        earlier, self.registry.config = self.registry.config, config
-        for series in self.registry.series.values():
-            series.activity.least_patience = config.quiet_seconds
+        earlier = self.registry.config
+        self.registry.reconfigure(config)
         if any(getattr(config, key) != getattr(earlier, key) for key in ("watches", "rescan_seconds", "workers")):
             self._search_anew(config)
 

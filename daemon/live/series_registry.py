@@ -1,85 +1,86 @@
-"""All series, and which process each belongs to."""
+"""All series, and their saving."""
 
 import logging
-import os
 import sqlite3
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
-from ...exporters.prometheus.metrics import DaemonFigures
+from ...exporters.prometheus.metrics import DaemonMetrics, metrics_text
 from ...exporters.series.labels import Labels
 from ...exporters.series.saved import SavedSeries
 from ...exporters.series.series import Series
 from ..config import Config
 from ..history.live import LiveHistory
+from ..system.clock import SYSTEM_CLOCK, Clock
+from ..system.processes import ProcessFinder
 from ..version import VERSION
-from .state_db import Owned, SavedCapture, StateFile
+from .liveness import CATCH_UP_SECONDS, check_job
+from .series_owners import Job, Owned, Tenure, choose, suffixed
+from .state_db import SavedCapture, StateFile
 
 log = logging.getLogger(__name__)
 
-RECENT_SECONDS = 10  # a job takes longer than this to restart
-
-
-@dataclass(eq=False)
-class JobProcess:
-    """The process behind a capture."""
-
-    pid: int | None
-    is_local: bool  # it was seen running here, so its absence means that it has ended
-    is_recording: bool = True
-    wrote_at: float = field(default_factory=time.time)
-
-    @classmethod
-    def of(cls, pid: int | None, folder: Path) -> "JobProcess":
-        """The pid may be another host's or a container's, and so belong to something else here."""
-        try:
-            is_local = os.stat(f"/proc/{pid}").st_uid == folder.stat().st_uid and _is_running(pid)
-        except OSError:
-            is_local = False
-        return cls(pid, is_local)
-
-    def is_live(self) -> bool:
-        if self.is_local:
-            return _is_running(self.pid)
-        return self.is_recording and time.time() - self.wrote_at < RECENT_SECONDS
-
-
-def _is_running(pid: int | None) -> bool:
-    try:
-        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie and a kernel thread have none
-    except OSError:
-        return False
-
 
 class Registry:
-    """Whoever changes or reads a series or a ledger holds `lock`, so that `save` never sees one without the other."""
+    """Only the daemon's loop changes it. `lock` keeps a series and the ledger that counted it in step.
 
-    def __init__(self, config: Config, state: StateFile) -> None:
+    The loop holds the lock while it changes either, and other threads hold it while they read or save.
+    """
+
+    def __init__(self, config: Config, state: StateFile, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.config, self.state, self.clock = config, state, clock
         self.lock = threading.RLock()
         self.series: dict[Labels, Series] = {}
-        self.figures = DaemonFigures(VERSION)
-        self.config, self.state = config, state
+        self.figures = DaemonMetrics(VERSION)
         self.history = LiveHistory(config) if config.history else None
-        self._writers: dict[Labels, JobProcess] = {}
-        self._touched: dict[Labels, float] = {}
-        self._by_process: dict[tuple[Labels, int | None], Labels] = {}
-        self._process_of: dict[Labels, tuple[Labels, int | None]] = {}  # its inverse
-        self._changed: set[Labels] = set()
+        self.processes = ProcessFinder()
+        self._tenures: dict[Labels, list[Tenure]] = {}  # By the labels without a suffix.
+        self._changed: dict[Labels, Tenure | None] = {}
         self._changed_captures: dict[Path, Callable[[], SavedCapture] | None] = {}
-        for owned in state.take_series():
-            labels = owned.series.labels
-            self.series[labels] = Series(labels, config.window_steps, config.quiet_seconds)
-            owned.series.restore(self.series[labels])
-            self._writers[labels] = JobProcess(owned.pid, is_local=False, is_recording=False)
-            self._touched[labels] = time.monotonic() - max(0, time.time() - owned.touched_at)
-            self._assign(labels, owned.wanted, owned.pid)
+        for owned in sorted(state.take_series(), key=lambda owned: len(owned.series.labels.worker)):
+            self._restore(owned)
 
-    def changed(self, series: Series) -> None:
-        self._changed.add(series.labels)
+    def scrape(self, is_open_metrics: bool) -> str:
+        """The metrics as text. They are saved first, so that no counter is seen to go back after a kill."""
+        with self.lock:
+            self.save()
+            return metrics_text(list(self.series.values()), self.figures, self.clock.time(), is_open_metrics)
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
+        for series in self.series.values():
+            series.activity.least_patience = config.quiet_seconds
+        if self.history:
+            self.history.config = config
+
+    def claim(self, wanted: Labels, job: Job) -> Tenure:
+        """The series that this job's steps go to. It is noted as changed. Hold the lock."""
+        tenure = choose(self._tenures.get(wanted, []), job, self.clock.time())
+        if tenure is None:
+            labels = next(each for each in suffixed(wanted) if each not in self.series)
+            tenure = self._add(labels, wanted, job)
+        tenure.touched_at = self.clock.monotonic()
+        self.changed(tenure)
+        return tenure
+
+    def owned_by(self, wanted: Labels, job: Job) -> Tenure | None:
+        return next((tenure for tenure in self._tenures.get(wanted, ()) if tenure.is_owned_by(job)), None)
+
+    def of_process(self, run: str, pid: int | None) -> list[Tenure]:
+        return [tenure for tenure in self._all() if (tenure.wanted.run, tenure.job.pid) == (run, pid)]
+
+    def changed(self, tenure: Tenure) -> None:
+        self._changed[tenure.series.labels] = tenure
+
+    def drop(self, tenure: Tenure) -> None:
+        labels = tenure.series.labels
+        with self.lock:
+            del self.series[labels]
+            self._tenures[tenure.wanted].remove(tenure)
+            if not self._tenures[tenure.wanted]:
+                del self._tenures[tenure.wanted]
+            self._changed[labels] = None
 
     def capture_changed(self, key: Path, saved: Callable[[], SavedCapture] | None) -> None:
         """None says that it is gone."""
@@ -89,11 +90,10 @@ class Registry:
             self._changed_captures[key] = saved
 
     def save(self) -> None:
-        """A scrape does this first, so that no counter is seen to go back after a kill."""
         with self.lock:
             if not (self._changed or self._changed_captures):
                 return
-            series = {labels: self._owned(labels) for labels in self._changed}
+            series = {labels: self._saved(tenure) if tenure else None for labels, tenure in self._changed.items()}
             try:
                 if self.history:
                     self.history.queue_steps()
@@ -104,72 +104,44 @@ class Registry:
                 self.figures.state_is_unsaved = True
                 return
             self.figures.state_is_unsaved = False
-            self._changed, self._changed_captures = set(), {}
+            self._changed, self._changed_captures = {}, {}
 
     def close(self) -> None:
         self.save()
         if self.history:
             self.history.close()
 
-    def _owned(self, labels: Labels) -> Owned | None:
-        if labels not in self.series:
-            return None
-        touched_at = time.time() - (time.monotonic() - self._touched.get(labels, time.monotonic()))
-        wanted, _ = self._process_of.get(labels, (labels, None))
-        return Owned(SavedSeries.of(self.series[labels]), wanted, self._writers[labels].pid, touched_at)
-
-    def claim(self, wanted: Labels, writer: JobProcess) -> Series:
-        """The series that this process had, or else the first that no live process has."""
-        with self.lock:
-            labels = self._by_process.get((wanted, writer.pid))
-            if labels is None or writer.pid is None:
-                suffixed = (wanted._replace(worker=f"{wanted.worker}-{n}") if n > 1 else wanted for n in count(1))
-                labels = next(
-                    each for each in suffixed if not (each in self._writers and self._writers[each].is_live())
-                )
-                self._assign(labels, wanted, writer.pid)
-            previous, self._writers[labels] = self._writers.get(labels), writer
-            if labels not in self.series:
-                self.series[labels] = Series(labels, self.config.window_steps, self.config.quiet_seconds)
-            series = self.series[labels]
-            if previous and previous.pid != writer.pid:
-                series.restart()
-            if previous is not writer:
-                series.activity.begin_window(writer.is_local or None)
-            self._changed.add(labels)
-            self.touch(series)
-            return series
-
-    def touch(self, series: Series) -> None:
-        self._touched[series.labels] = time.monotonic()
-
-    def drop_if_unused(self, series: Series, writer: JobProcess) -> None:
-        if not series.steps and self._writers.get(series.labels) is writer:
-            self._drop(series.labels)
-
     def keep_house(self) -> None:
-        """Notices the processes that have ended, and forgets the runs that have long been silent. Tends the history."""
-        for labels, writer in self._writers.items():
-            if (activity := self.series[labels].activity).is_running:
-                activity.is_running = writer.is_live()
-        cutoff = time.monotonic() - self.config.forget_seconds
-        for labels in [labels for labels, touched in self._touched.items() if touched < cutoff]:
-            self._drop(labels)
+        """Look after the jobs' processes and the history, and forget the series that have long been silent."""
+        is_behind = bool(self.figures.captures.get("waiting"))
+        for tenure in self._all():
+            if self.clock.monotonic() - tenure.touched_at > self.config.forget_seconds:
+                self.drop(tenure)
+            elif check_job(tenure, self.clock, is_behind):
+                with self.lock:
+                    self.changed(tenure)
         if self.history:
-            self.history.config = self.config  # a reload may have changed the disk's floor
             self.history.keep_house()
 
-    def _assign(self, labels: Labels, wanted: Labels, pid: int | None) -> None:
-        self._release(labels)
-        self._by_process[wanted, pid], self._process_of[labels] = labels, (wanted, pid)
+    def _all(self) -> list[Tenure]:
+        return [tenure for tenures in self._tenures.values() for tenure in tenures]
 
-    def _release(self, labels: Labels) -> None:
-        if (process := self._process_of.pop(labels, None)) and self._by_process.get(process) == labels:
-            del self._by_process[process]
+    def _add(self, labels: Labels, wanted: Labels, job: Job) -> Tenure:
+        series = self.series[labels] = Series(labels, self.config.window_steps, self.config.quiet_seconds)
+        tenure = Tenure(series, wanted, job)
+        self._tenures.setdefault(wanted, []).append(tenure)
+        return tenure
 
-    def _drop(self, labels: Labels) -> None:
-        with self.lock:
-            self._release(labels)
-            self._changed.add(labels)
-            for table in (self.series, self._writers, self._touched):
-                table.pop(labels, None)
+    def _saved(self, tenure: Tenure) -> Owned:
+        touched_at = self.clock.time() - (self.clock.monotonic() - tenure.touched_at)
+        series, job = SavedSeries.of(tenure.series), tenure.job
+        return Owned(series, tenure.wanted, job.pid, touched_at, job, tenure.predecessors, tenure.rivals)
+
+    def _restore(self, owned: Owned) -> None:
+        last_end = owned.series.last_end
+        tenure = self._add(owned.series.labels, owned.wanted, owned.job or Job(owned.pid, None, last_end, last_end))
+        tenure.predecessors, tenure.rivals = owned.predecessors, owned.rivals
+        tenure.touched_at = self.clock.monotonic() - max(0, self.clock.time() - owned.touched_at)
+        owned.series.restore(tenure.series)
+        # The job may have gone on while the daemon was down.
+        tenure.series.activity.unread_until = self.clock.time() + CATCH_UP_SECONDS

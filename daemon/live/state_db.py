@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 
 from ...exporters.series.labels import Labels
-from ...exporters.series.saved import SavedSeries
 from ..errors import StateError
 from ..system.sqlite import Database, Format
 from .counted_steps import Ledger
+from .series_owners import Owned
 
 STATE_VERSION = 1
 FILE, LOCK = "state.db", "lock"
@@ -26,15 +26,6 @@ _SCHEMA = """
     CREATE INDEX by_gone ON captures (gone_at);
 """
 _FORMAT = Format(STATE_VERSION, _SCHEMA, "every capture will be read again")
-
-
-class Owned(msgspec.Struct):
-    """A series, and the process that had it."""
-
-    series: SavedSeries
-    wanted: Labels  # before any suffix
-    pid: int | None
-    touched_at: float
 
 
 class Closed(msgspec.Struct):

@@ -6,7 +6,6 @@ import logging
 import ssl
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -19,7 +18,6 @@ import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
-from ...exporters.prometheus.metrics import metrics_text
 from ..live.loop import Service
 from .api import Api, ApiError
 from .connections import BoundedServer
@@ -110,10 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _metrics(self) -> Answer:
         encode, content_type = choose_encoder(self.headers.get("Accept", ""))
         registry, is_open_metrics = self.server.service.registry, "openmetrics" in content_type
-        with registry.lock:
-            registry.save()
-            own = metrics_text(list(registry.series.values()), registry.figures, time.time(), is_open_metrics)
-        return HTTPStatus.OK, content_type, own.encode() + encode(self.server.collectors)
+        return HTTPStatus.OK, content_type, registry.scrape(is_open_metrics).encode() + encode(self.server.collectors)
 
     def _api(self, path: str, query_text: str) -> Answer:
         query = dict(parse_qsl(query_text, keep_blank_values=True))

@@ -14,7 +14,7 @@ from statistics import median
 from ...stream.columns.rows import SECOND
 from ..config import TriggerSettings
 from ..discovery.names import named
-from ..live.series_registry import JobProcess
+from ..system.processes import ProcessFinder, is_pid_in_use
 from ..system.safe_text import text_of
 from .config_dialects import Form
 from .observed_windows import Seen, WindowSource
@@ -79,7 +79,7 @@ class Job:
     @property
     def is_alive(self) -> bool:
         last = self.memory.last
-        return bool(last and last.pid and not self.memory.has_ended and JobProcess(last.pid, is_local=True).is_live())
+        return bool(last and last.pid and not self.memory.has_ended and is_pid_in_use(last.pid))
 
     def aiming(self, now: float) -> Aiming:
         return Aiming(self.memory, self.settings, self.is_alive, now)
@@ -181,7 +181,7 @@ class Job:
             self._take_in(seen, form, now)
         if window := memory.open:
             parts = [seen for seen in own if window.stamps.get(_process(seen)) == seen.stamp]
-            is_dead = window.pid and not JobProcess(window.pid, is_local=True).is_live()
+            is_dead = window.pid and not is_pid_in_use(window.pid)
             if is_dead or all(_is_over(seen, window) for seen in parts):
                 self._close(window, parts, form, now)
 
@@ -199,7 +199,8 @@ class Job:
                 return
         if memory.open:
             self._close(memory.open, [], form, now)
-        pid, folder = named(seen.source, seen.run).pid, seen.source.folder
+        name, folder = named(seen.source, seen.run), seen.source.folder
+        found = ProcessFinder().find(name.pid, name.worker or "", folder, now) if name.pid else ()
         memory.open = window = Window(
             folder=text_of(folder),
             run=seen.run,
@@ -209,7 +210,7 @@ class Job:
             level=form.level,
             is_deep=bool(memory.last and form.level > memory.last.level),
             stamps={process: seen.stamp},
-            pid=pid if JobProcess.of(pid, folder).is_local else None,
+            pid=found[0].pid if len(found) == 1 else None,
         )
         request = memory.request
         if request and opened_at > request.asked_at - CLOCKS_APART_SECONDS and start in (None, request.start):

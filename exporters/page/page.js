@@ -94,7 +94,7 @@ async function saveTrace(spike) {
 }
 
 function spikeCard(spike) {
-  const kind = spike.begins_regression ? "regression begins" : spike.period && `periodic, every ${spike.period} steps`;
+  const kind = spike.begins_regression ? `regression begins, detected at step ${spike.detected_at_step}` : spike.period && `periodic, every ${spike.period} steps`;
   const facts = [`${spell(spike.ns.step)}, normally ${spell(spike.normal_ns.step)}`, kind].filter(Boolean).join(", ");
   const save = Object.assign(element("button", "", "Save trace"), { onclick: () => saveTrace(spike).catch(showError) });
   const card = element(
@@ -151,9 +151,11 @@ async function drawRun(run) {
     list("steps", { run: run.run, limit: STEPS_SHOWN }),
     list("spikes", { run: run.run, limit: SPIKES_SHOWN }),
   ]);
-  const series = run.series.map(({ silence_seconds, normal_ns, ...rest }) => ({ ...rest, normal: normal_ns.step }));
+  const series = run.series.map(({ silence_seconds, outcomes, normal_ns, ...rest }) => ({ ...rest, normal: normal_ns.step }));
   draw("series", { series, steps }, seriesRows);
-  draw("spikes", spikes, (each) => (each.length ? inOrder(each).map(spikeCard) : [element("p", "muted", "None so far.")]));
+  const isJudged = run.series.some(({ outcomes }) => outcomes.normal || outcomes.spike);
+  const none = isJudged ? "None so far." : "No step has been judged yet.";
+  draw("spikes", { spikes, none }, () => (spikes.length ? inOrder(spikes).map(spikeCard) : [element("p", "muted", none)]));
   drawCaptures(run.captures);
 }
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class DaemonFigures:
+class DaemonMetrics:
     version: str
     bytes_read: int = 0
     lag_seconds: float = 0
@@ -71,9 +71,14 @@ def _states(at: _At) -> Values:
     return {each.value: each == state for each in RunState}
 
 
+def _is_running(series: Series) -> Values:
+    return series.activity.progress.is_running
+
+
 _OF_SERIES: tuple[_Family[_At], ...] = (
     _of("steps_total", "Steps that have finished.", lambda s: s.steps),
     _of("incomplete_steps_total", "Steps with lost or damaged records.", lambda s: s.incomplete_steps),
+    _of("steps_with_phases_total", "Steps whose phases are known.", lambda s: s.sums["steps_with_phases"]),
     _of("step_phase_seconds_total", "Device time by phase.", lambda s: s.phase_ns, "phase"),
     _of("overlapped_seconds_total", "Communication hidden under compute.", lambda s: s.sums.get("overlapped_ns")),
     _of("preparing_seconds_total", "Time before each step's first task.", lambda s: s.sums.get("preparing_ns")),
@@ -128,23 +133,24 @@ _OF_SERIES: tuple[_Family[_At], ...] = (
     _Family("run_state", "1 for the state that the series' profiling is in.", _states, ("state",)),
     _Family(
         "silence_seconds",
-        "Since its files last grew. Absent if they have not since the daemon started.",
-        lambda at: max(0, at.now - at.series.activity.last) if at.series.activity.was_live else None,
+        "Since its files last grew. Absent for a job that the daemon never saw at work.",
+        lambda at: max(0, at.now - at.series.activity.last) if at.series.activity.progress.was_live else None,
         plain=True,
     ),
+    _of("process_running", "1 while its process runs. Absent if that cannot be seen.", _is_running),
     _of("allowed_silence_seconds", "The silence that its cadence allows.", lambda s: s.activity.patience, plain=True),
     _of(
         "last_damage_timestamp_seconds", "When damage was last found in its files.", lambda s: s.last_damage, plain=True
     ),
 )
-_OF_DAEMON: tuple[_Family[DaemonFigures], ...] = (
+_OF_DAEMON: tuple[_Family[DaemonMetrics], ...] = (
     _Family("build_info", "The version of stepwatch.", lambda d: {d.version: 1}, ("version",)),
     _Family("read_bytes_total", "Bytes read from captures.", lambda d: d.bytes_read),
     _Family("records_total", "Records decoded.", lambda d: d.records, ("format",)),
     _Family("decode_errors_total", "Damaged records and missing files.", lambda d: d.decode_errors, ("format",)),
     _Family(
         "skipped_bytes_total",
-        "Bytes that were read, and passed over as damaged.",
+        "Bytes that were read, and skipped as damaged.",
         lambda d: d.skipped_bytes,
         ("format",),
     ),
@@ -155,7 +161,7 @@ _OF_DAEMON: tuple[_Family[DaemonFigures], ...] = (
 )
 
 
-def metrics_text(all_series: Sequence[Series], daemon: DaemonFigures, now: float, is_open_metrics: bool) -> str:
+def metrics_text(all_series: Sequence[Series], daemon: DaemonMetrics, now: float, is_open_metrics: bool) -> str:
     """Without OpenMetrics' last line, so that other collectors' text can follow."""
     sources = [(tuple(map(escaped, series.labels)), _At(series, now)) for series in all_series]
     return "".join(

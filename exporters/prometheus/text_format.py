@@ -1,6 +1,6 @@
 """Lines of Prometheus' text format and of OpenMetrics.
 
-prometheus-client sorts, checks and escapes every label of every sample anew, which takes ten times as long as filling
+prometheus-client sorts, checks and escapes every label of every sample anew, which takes six times as long as filling
 in a format. A test holds these lines to its own.
 """
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from ...stream.columns.rows import NO_TIME, TaskFlag
-from ...stream.results import Links, Step
-from ...stream.spikes.monitor import Spike
+from ...stream.results import Finished, Links
+from ...stream.spikes.monitor import Outcome, Spike
 from .series import Series
 
 View = dict[str, Any]
@@ -28,19 +28,23 @@ def series_view(series: Series, now: float) -> View:
         "phase_ns": dict(series.phase_ns),
         "normal_ns": series.monitor.detector.normal,
         "regression_ratio": series.monitor.detector.slowdown,
+        "outcomes": dict(series.monitor.outcome_counts),
         "spikes": sum(not spike.period for spike in series.monitor.spikes),
     }
 
 
 def step_views(series: Series, limit: int) -> list[View]:
-    spikes = {id(spike.step): spike for spike in series.monitor.spikes}
+    monitor = series.monitor
+    spikes = {id(spike.step): spike for spike in monitor.spikes}
 
-    def view(step: Step, links: Links | None, is_first: bool) -> View:
+    def view(finished: Finished, outcome: Outcome) -> View:
+        step, links, is_first = finished
         spike = spikes.get(id(step))
         marks = {"first_in_window": is_first, "spike": spike and spike.id, "periodic": bool(spike and spike.period)}
-        return msgspec.structs.asdict(step) | _who(series) | marks | {"has_links": links is not None}
+        judged = {"has_links": links is not None, "outcome": outcome}
+        return msgspec.structs.asdict(step) | _who(series) | marks | judged
 
-    return [view(*finished) for finished in series.monitor.window.steps()[-limit:]]
+    return list(map(view, monitor.window.steps()[-limit:], list(monitor.outcomes)[-limit:]))
 
 
 def spike_view(series: Series, spike: Spike) -> View:
@@ -53,6 +57,8 @@ def spike_view(series: Series, spike: Spike) -> View:
             "signals": spike.signals,
             "period": spike.period,
             "begins_regression": spike.begins_regression,
+            "detected_at_step": spike.detection.step if spike.detection else None,
+            "last_normal_step": spike.detection.last_normal_step if spike.detection else None,
             "ns": spike.figures,
             "normal_ns": spike.normal,
             "has_trace": bool(spike.around),

@@ -1,63 +1,111 @@
-"""Whether a series' silence is usual, judged by its own cadence."""
+"""The state of the job behind a series. Its silence is judged by its own cadence."""
 
-from collections import deque
 from enum import StrEnum
 
+import msgspec
+
 CADENCE_FACTOR = 3
-FIRST_GAP_SECONDS = 3600  # how long a second window is awaited
-KILL_SECONDS = 5  # a process ends a moment after its last write, which we may not have read yet
+FIRST_GAP_SECONDS = 3600  # How long a second window is awaited.
+KILL_SECONDS = 5  # A process ends a moment after its last write, which we may not have read yet.
 REMEMBERED_GAPS = 8
 
 
 class RunState(StrEnum):
     RECORDING = "recording"
     BETWEEN_WINDOWS = "between_windows"
-    OVERDUE = "overdue"  # the next window is late
-    HUNG = "hung"  # silent in the middle of a window
-    KILLED = "killed"  # its process went in the middle of a window
+    OVERDUE = "overdue"  # The process lives on, and its next window is late.
+    HUNG = "hung"  # It is silent in the middle of a window.
+    KILLED = "killed"  # The process ended in the middle of a window.
     FINISHED = "finished"
+    UNKNOWN = "unknown"  # The daemon cannot read its files, or never saw it alive.
+
+
+class Progress(msgspec.Struct):
+    """How far a job has come. It is part of the stored state."""
+
+    window: float = 0  # When the daemon first saw the latest window. This tells windows apart and orders them.
+    windows: int = 0
+    planned_windows: int = 0  # The schedule's `repeat`. It is 0 if there is no limit or none is known.
+    is_open: bool = False
+    has_records: bool = False
+    was_live: bool = False  # The daemon saw the job at work, and not only its files afterwards.
+    is_running: bool | None = None  # None: its process cannot be seen.
 
 
 class Activity:
     """Times are Unix seconds."""
 
     def __init__(self, least_patience: float) -> None:
-        self.last = 0.0
-        self.in_window = True
-        self.is_running: bool | None = None  # None: the process is not one of this host's
-        self.was_live = False  # it has grown since the daemon started
         self.least_patience = least_patience
-        self.gaps: deque[float] = deque(maxlen=REMEMBERED_GAPS)
-        self._windows = 0
+        self.progress = Progress()
+        self.last = 0.0  # When its files last grew.
+        self.gaps: list[float] = []
+        self.is_busy = True  # Its process uses the CPU, as far as is known.
+        self.unread_until = 0.0  # Until then its files may hold more than the daemon has read.
 
     def restart(self) -> None:
-        """The time that a job was down says nothing of its cadence."""
-        self.last, self._windows, self.is_running = 0, 0, None
+        """Another process takes over. The time that a job was down says nothing about its cadence."""
+        self.progress, self.last, self.is_busy, self.unread_until = Progress(), 0, True, 0
 
-    def begin_window(self, is_running: bool | None) -> None:
-        # A process that was seen here and is gone at its next window has ended.
-        self.is_running = is_running or (None if self.is_running is None else False)
-        self._windows += 1
-
-    def saw(self, time: float, in_window: bool) -> None:
-        if time < self.last:
-            return
+    def saw(self, window: float, time: float, is_open: bool, has_records: bool) -> None:
+        """The latest window's files grew at this time."""
+        progress = self.progress
+        if window != progress.window:
+            progress.window = window
+            progress.windows += 1
+        progress.is_open, progress.has_records = is_open, has_records
         if self.last and (time - self.last) * CADENCE_FACTOR > self.least_patience:
-            self.gaps.append(time - self.last)
-        self.last, self.in_window = time, in_window
+            self.gaps = [*self.gaps, time - self.last][-REMEMBERED_GAPS:]
+        self.last = max(self.last, time)
+
+    def lose_window(self) -> None:
+        """The open window's folder was moved or deleted. The job may well go on elsewhere."""
+        self.progress.is_open, self.progress.windows = False, 0
 
     @property
     def patience(self) -> float:
-        # The second longest, so that one hang is not taken for the cadence.
+        """The silence that is allowed in the present state."""
+        # The second longest gap is taken, so that one hang does not pass for the cadence.
         usual = sorted(self.gaps)[-2:][0] if self.gaps else 0
-        return max(self.least_patience, CADENCE_FACTOR * usual)
+        patience = max(self.least_patience, CADENCE_FACTOR * usual)
+        is_cadence_unknown = self.progress.windows < 2 and not self._is_recording
+        return max(patience, FIRST_GAP_SECONDS) if is_cadence_unknown else patience
 
     def state(self, now: float) -> RunState:
-        silence = now - self.last
-        if self.is_running is False and (silence > KILL_SECONDS or not self.in_window):
-            return RunState.KILLED if self.in_window else RunState.FINISHED
-        if self.in_window:
-            return RunState.HUNG if silence > self.patience else RunState.RECORDING
-        if silence <= max(self.patience, FIRST_GAP_SECONDS * (self._windows < 2)):
+        state = self.state_by_files(now)
+        is_alarming = state in (RunState.HUNG, RunState.KILLED, RunState.OVERDUE)
+        return RunState.UNKNOWN if is_alarming and now < self.unread_until else state
+
+    def state_by_files(self, now: float) -> RunState:
+        """The state if the daemon has read all that the job wrote."""
+        progress, silence = self.progress, now - self.last
+        is_late = silence > self.patience
+        if not progress.was_live:
+            if not progress.is_open:
+                return RunState.FINISHED
+            return RunState.RECORDING if self._is_recording and not is_late else RunState.UNKNOWN
+        if progress.is_running is False and not progress.is_open:
+            return RunState.FINISHED
+        if progress.is_running is False and silence > KILL_SECONDS:
+            return RunState.KILLED
+        if self._is_recording:
+            return RunState.HUNG if is_late else RunState.RECORDING
+        if not is_late:
             return RunState.BETWEEN_WINDOWS
-        return RunState.OVERDUE if self._windows > 1 and self.was_live else RunState.FINISHED
+        if progress.is_running and self._expects_a_window:
+            return RunState.OVERDUE
+        return RunState.UNKNOWN if progress.is_open else RunState.FINISHED
+
+    @property
+    def _is_recording(self) -> bool:
+        """A window without records may only be waiting for its first flush, which can come as late as its end."""
+        return self.progress.is_open and self.progress.has_records
+
+    @property
+    def _expects_a_window(self) -> bool:
+        progress = self.progress
+        if progress.windows < 2:
+            return False
+        # A job trains on after the last window of its schedule. If it sleeps instead, it is stuck.
+        is_schedule_over = 0 < progress.planned_windows <= progress.windows and not progress.is_open
+        return not (is_schedule_over and self.is_busy)

@@ -10,6 +10,7 @@ import msgspec
 from ...stream.results import Step
 from ...stream.spikes.detector import SavedDetector
 from .labels import Labels, RankInfo
+from .run_state import Progress
 from .series import DURATION_BUCKETS, Series
 
 
@@ -37,6 +38,7 @@ class SavedSeries(msgspec.Struct, kw_only=True):
     detector: SavedDetector
     last_write: float
     pauses: list[float]
+    progress: Progress = msgspec.field(default_factory=Progress)
 
     @classmethod
     def of(cls, series: Series) -> "SavedSeries":
@@ -64,11 +66,12 @@ class SavedSeries(msgspec.Struct, kw_only=True):
             regressions=spikes.regressions,
             detector=series.monitor.detector.saved(),
             last_write=series.activity.last,
-            pauses=list(series.activity.gaps),
+            pauses=series.activity.gaps,
+            progress=series.activity.progress,
         )
 
     def restore(self, series: Series) -> None:
-        """Into a series that is new."""
+        """Fill a new series with what was saved."""
         work, spikes, activity = series.work, series.spikes, series.activity
         series.info, series.steps, series.incomplete_steps = self.info, self.steps, self.incomplete_steps
         for bound, count in self.buckets:
@@ -84,6 +87,4 @@ class SavedSeries(msgspec.Struct, kw_only=True):
         spikes.periodic.update(self.periodic_spikes)
         spikes.regressions = self.regressions
         series.monitor.detector.restore(self.detector)
-        # A window that is still open says so when it is read again.
-        activity.last, activity.in_window = self.last_write, False
-        activity.gaps.extend(self.pauses)
+        activity.last, activity.gaps, activity.progress = self.last_write, self.pauses, self.progress

@@ -1,4 +1,4 @@
-"""The figures of one run, worker and device, across all its captures."""
+"""The metrics of one run, worker and device, across all its captures."""
 
 from bisect import bisect_left
 from collections import Counter, deque
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...stream.columns.rows import SECOND
 from ...stream.results import PHASES, Finished, Step
-from ...stream.spikes.baseline import figures_of
+from ...stream.spikes.baseline import STEP, figures_of
 from ...stream.spikes.monitor import Monitor, Spike
 from .kernel_totals import Work
 from .labels import Labels, RankInfo
@@ -24,7 +24,6 @@ DURATION_BUCKETS = (
     300,
     1000,
 )
-SUMMED = "overlapped_ns", "preparing_ns", "data_wait_ns", "kernels", "linked_kernels"
 OLD_LINKED_STEPS = 32  # of a backlog: as many as advice looks at
 OTHER_JOB_SHARE = 0.05
 OVERTAKING_SECONDS = 10  # two windows that are read at the same time may finish in either order
@@ -35,8 +34,19 @@ class Arrival(NamedTuple):
 
     now: float
     written_at: float  # stands in for the end of a step that has no date
-    is_old: bool  # it was on disk before the daemon started, and must fire nothing
+    is_old: bool  # It is not recent, or was on disk before the daemon started. It must raise no alert.
     level: int = 0  # the profiler's
+
+
+class _Takeover(NamedTuple):
+    steps: int  # How many the series had then.
+    size: int  # Of the last of them.
+    is_same_job: bool
+
+
+def end_of(step: Step, written_at: float) -> float:
+    """In Unix seconds. The time at which its file was written stands in for a step that has no date."""
+    return written_at if step.start_ns is None else (step.start_ns + (step.duration_ns or 0)) / SECOND
 
 
 def _size(step: Step) -> int:
@@ -54,14 +64,14 @@ class Series:
         self.bucket_counts = [0] * (len(DURATION_BUCKETS) + 1)
         self.duration_ns = 0
         self.phase_ns = dict.fromkeys(PHASES if labels.device else (), 0)
-        self.sums: Counter[str] = Counter()  # of those in SUMMED that have been known
+        self.sums: Counter[str] = Counter()  # By the name of a step's field. One that was never known is absent.
         self.memory: dict[str, int] = {}
         self._memory_at = 0.0
         self.last = Step()
         self.last_end = self._last_set = 0.0
         self.last_damage: float | None = None
         self.has_live_steps = False
-        self._before_restart = 0, 0  # how many steps there had been, and the size of the last
+        self._takeover: _Takeover | None = None
         self.programs: deque[tuple[bool, int]] = deque(maxlen=LEAST_STEPS)
 
     @property
@@ -82,43 +92,62 @@ class Series:
         if by_kind and written_at >= self._memory_at:
             self.memory, self._memory_at = by_kind, written_at
 
-    def restart(self) -> None:
-        """Another process takes the series over."""
+    def restart(self, is_same_job: bool = True) -> None:
+        """Another process takes the series over. Without `is_same_job`, it may be a different job."""
+        # A regression that only old files showed is no news about the new process.
+        if not self.has_live_steps and (self.monitor.detector.slowdown or 1) > 1:
+            self._forget_normal()
         self.monitor.detector.restart()
         self.activity.restart()
-        self._before_restart = self.steps, _size(self.last)
+        self._takeover = _Takeover(self.steps, _size(self.last), is_same_job)
 
     def new_spikes(self, step: Step) -> list[Spike]:
         """Ask right after counting the step."""
         return self.monitor.spikes_added_by(step)
 
     def count(self, finished: Finished, arrival: Arrival) -> None:
-        """Everything but the phase counters."""
-        step, links, _ = finished
+        """Count a step, show it as the latest, and judge it. Its time is added separately, once that is certain."""
+        step = finished.step
         self.steps += 1
-        self.incomplete_steps += not step.complete
-        self.sums.update({name: value for name in SUMMED if (value := getattr(step, name)) is not None})
-        if step.duration_ns is not None:
-            self.bucket_counts[bisect_left(DURATION_BUCKETS, step.duration_ns / SECOND)] += 1
-            self.duration_ns += step.duration_ns
-        if links and step.kernels is not None:
-            self.work.add(links)
-        end = arrival.written_at if step.start_ns is None else (step.start_ns + (step.duration_ns or 0)) / SECOND
+        end = end_of(step, arrival.written_at)
         if end < self.last_end and arrival.is_old:
             return
         if end >= self.last_end or arrival.now > self._last_set + OVERTAKING_SECONDS:
             self.last, self.last_end, self._last_set = step, end, arrival.now
-        if step.phases():
+        if step.complete and step.phases():
             self.programs.append((bool(step.bubble_ns), step.kernels or 0))
-        # The second step shows whether it is still the same job: the first also sets things up.
-        steps, size = self._before_restart
-        if size and self.steps == steps + 2 and abs(_size(step) - size) > OTHER_JOB_SHARE * size:
-            self.monitor.forget_normal()
+        if self._is_another_job(step):
+            self._forget_normal()
         self.recent.add(figures_of(step), arrival.now)
         verdict, spike = self.monitor.add(finished, end, arrival.level)
         if arrival.is_old:
             self.monitor.window.keep_links_of(OLD_LINKED_STEPS)
-        self.has_live_steps |= not arrival.is_old
+        self.has_live_steps = not arrival.is_old
         if verdict.normal and not arrival.is_old:
             self.spikes.add(step.step or 0, spike, arrival.now)
             self.spikes.regressions += verdict.regressed
+
+    def add_duration(self, step: Step) -> None:
+        """Call this once for each step that was counted."""
+        self.incomplete_steps += not step.complete
+        if step.duration_ns is not None:
+            self.bucket_counts[bisect_left(DURATION_BUCKETS, step.duration_ns / SECOND)] += 1
+            self.duration_ns += step.duration_ns
+
+    def _is_another_job(self, step: Step) -> bool:
+        """A new process's second complete step shows this. Its first step also sets things up."""
+        takeover = self._takeover
+        if takeover is None or self.steps < takeover.steps + 2 or not step.complete:
+            return False
+        self._takeover = None
+        if takeover.size and abs(_size(step) - takeover.size) > OTHER_JOB_SHARE * takeover.size:
+            return True
+        if takeover.is_same_job:
+            return False
+        normal, measured = self.monitor.detector.normal, figures_of(step)
+        changes = [abs(measured[name] - normal[name]) for name in measured.keys() & normal.keys()]
+        return not changes or max(changes) > OTHER_JOB_SHARE * normal[STEP]
+
+    def _forget_normal(self) -> None:
+        self.monitor.forget_normal()
+        self.recent = Recent()

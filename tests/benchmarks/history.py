@@ -27,7 +27,8 @@ from stepwatch.daemon.history.parquet_files import MOST_SMALL_GROUPS, Files
 from stepwatch.daemon.history.partitions import DAY_NS, Partition
 from stepwatch.daemon.history.recorder import Recorder
 from stepwatch.daemon.history.schema import of_records
-from stepwatch.daemon.live.series_registry import JobProcess, Registry
+from stepwatch.daemon.live.series_owners import Job as Owner
+from stepwatch.daemon.live.series_registry import Registry
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.exporters.series.labels import Labels
 from stepwatch.exporters.series.series import Arrival
@@ -103,12 +104,13 @@ def kernels_and_saving(root):
         print(f"{count:,} kernels of {size / count:.0f} bytes: {rates}")
     with closing(StateFile(root)) as state:
         registry, costs = Registry(config, state), []
-        all_series = [registry.claim(Labels("run", "node", str(n)), JobProcess(n, False)) for n in range(16)]
+        tenures = [registry.claim(Labels("run", "node", str(n)), Owner(n)) for n in range(16)]
         for each in finished * 2:
-            for series in all_series:
+            for tenure in tenures:
+                series = tenure.series
                 series.count(each._replace(links=None), Arrival(time.time(), 0, False))
                 registry.history.add_step(reading, series, each, is_old=False)
-                registry.changed(series)
+                registry.changed(tenure)
             costs.append(timed(registry.save))
         for name, column in zip(("wall", "CPU"), zip(*costs[300:], strict=True), strict=True):
             cuts = statistics.quantiles(column, n=100)

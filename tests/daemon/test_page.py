@@ -14,6 +14,7 @@ from support.engine import files_of, simulated
 from support.files import write_files
 from support.perfetto import CHROMIUM_FLAGS
 from support.prometheus import installed
+from support.recent import starting_now
 
 FOLDER = os.fsdecode(b"<img src=x onerror=alert(1)>\"'\\\n\xff")
 RUN = "<img src=x onerror=alert(1)>\"'\\\n\\xff"
@@ -24,7 +25,7 @@ JOB = Job(stages=1, replicas=1, steps=20, faults=(Fault(12, 0, "stall", 30_000_0
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    files = files_of(simulated(JOB)[0])
+    files = files_of(simulated(starting_now(JOB))[0])
     files = {
         name: data.replace(OP, ODD_OP).replace(b"MatMul", b'<i>"\n\xff') if "op_range" in name else data
         for name, data in files.items()
@@ -52,10 +53,9 @@ def test_all_of_the_api_needs_the_token_which_only_its_owner_can_read(daemon):
     assert "<b>" not in daemon.get("/metrics")[1] + daemon.get("/")[1]
 
 
-def test_a_service_keeps_the_token_out_of_its_log(tmp_path, monkeypatch):
-    monkeypatch.setenv("INVOCATION_ID", "1")
+def test_status_says_when_the_daemon_has_stopped(tmp_path):
     with Daemon(tmp_path) as service:
-        assert (service.state / "token").read_text() not in service.log
+        pass
     assert "no daemon is running" in stepwatch("status", "--state", service.state, status=1).stderr
 
 

@@ -16,10 +16,11 @@ PHASE_COLOURS = {"compute": "#4c7fd6", "communication": "#35b3a2", "bubble": "#f
 STATE_COLOURS = {
     "recording": "green",
     "between_windows": "blue",
-    "overdue": "orange",
+    "overdue": "light-red",
     "hung": "red",
     "killed": "dark-red",
     "finished": "#8e8e8e",
+    "unknown": "orange",
 }
 UNKNOWN = "unknown"
 # Where the alerts begin.
@@ -179,8 +180,10 @@ def graph(title, description, unit, lines, width=12, stacked=False, colours=None
 
 def states(scope):
     description = (
-        "Hung and killed ranks stopped in the middle of a profiling window; overdue ones are late for the next. "
-        "In every state a rank keeps the figures of its last steps."
+        "Hung and killed ranks stopped in the middle of a profiling window. "
+        "Overdue ones run, but are late for the next. "
+        "Unknown ones cannot be read, or were never seen at work. "
+        "In every state a rank keeps the values of its last steps."
     )
     counts = f"sum by (state) (max by ({KEY}, state) ({scope('stepwatch_run_state')}))"
     return graph("Ranks by state", description, "none", {"{{state}}": counts}, stacked=True, colours=STATE_COLOURS)

@@ -4,6 +4,7 @@ KEY = "run, worker, device"
 STEP = 'phase="step"'
 PHASES = 'phase!="step"'
 FIRING = 'alertname=~"Stepwatch.+", alertstate="firing"'
+OF_EVERY_STEP = {"stepwatch_data_wait_seconds_total", "stepwatch_incomplete_steps_total"}
 OVER_RANGE = "[$__range] @ end()"  # one answer for the whole graph, so that its lines do not come and go
 
 
@@ -44,7 +45,7 @@ class Scope:
         return f"{self.recent(PHASES)} - ignoring (stat) {self.normal(PHASES)}"
 
     def live(self, vector):
-        """A run that has stopped keeps its last figures until it expires."""
+        """A run that has stopped keeps its last values until it expires."""
         state = self("stepwatch_run_state", 'state=~"recording|between_windows"')
         return f"({vector}) and on ({KEY}) {state} == 1"
 
@@ -57,7 +58,9 @@ class Scope:
         return f"avg by ({by}) ({ratios})"
 
     def per_step(self, counter, by=""):
-        return self.ratio(counter, "stepwatch_steps_total", by)
+        """Steps without phases add no device time, so they must not lower its mean."""
+        steps = "stepwatch_steps_total" if counter in OF_EVERY_STEP else "stepwatch_steps_with_phases_total"
+        return self.ratio(counter, steps, by)
 
     def shares(self):
         phases = self.rate("stepwatch_step_phase_seconds_total")

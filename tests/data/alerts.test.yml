@@ -58,6 +58,8 @@ tests:
       - { series: 'stepwatch_run_state{run="pause",state="between_windows"}', values: 1x9 }
       - { series: 'stepwatch_run_state{run="done",state="finished"}', values: 1x9 }
       - { series: 'stepwatch_run_state{run="old",state="hung"}', values: 1x9 }
+      - { series: 'stepwatch_run_state{run="unread",state="unknown"}', values: 1x9 }
+      - { series: 'stepwatch_silence_seconds{run="unread"}', values: 600x9 }
       - { series: 'stepwatch_silence_seconds{run="hung"}', values: 600x9 }
       - { series: 'stepwatch_silence_seconds{run="late"}', values: 2000x9 }
       - { series: 'stepwatch_silence_seconds{run="pause"}', values: 600x9 }
@@ -71,7 +73,7 @@ tests:
         eval_time: 6m
         exp_samples:
           - { labels: '{alertname="StepwatchRunSilent",severity="critical",run="hung"}', value: 1 }
-          - { labels: '{alertname="StepwatchRunSilent",severity="warning",run="late"}', value: 1 }
+          - { labels: '{alertname="StepwatchRunSilent",severity="critical",run="late"}', value: 1 }
           - { labels: '{alertname="StepwatchDown",severity="critical",instance="a"}', value: 1 }
           - { labels: '{alertname="StepwatchLagging",severity="warning",instance="b"}', value: 1 }
           - { labels: '{alertname="StepwatchCaptureFailed",severity="warning",instance="c"}', value: 1 }
@@ -88,3 +90,26 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="StepwatchNoRoom",alertstate="firing"})
         eval_time: 6m
         exp_samples: [{ labels: '{instance="a"}', value: 1 }, { labels: '{instance="b"}', value: 1 }]
+
+  - name: a run that has ended is told for a while, unless it is an archive or any of it still works
+    interval: 1m
+    input_series:
+      - { series: 'stepwatch_run_state{run="done",state="finished"}', values: 1x40 }
+      - { series: 'stepwatch_silence_seconds{run="done"}', values: 0+60x40 }
+      - { series: 'stepwatch_allowed_silence_seconds{run="done"}', values: 300x40 }
+      - { series: 'stepwatch_process_running{run="done"}', values: 0x40 }
+      - { series: 'stepwatch_run_state{run="archive",state="finished"}', values: 1x40 }
+      - { series: 'stepwatch_allowed_silence_seconds{run="archive"}', values: 300x40 }
+      - { series: 'stepwatch_run_state{run="trains on",state="finished"}', values: 1x40 }
+      - { series: 'stepwatch_silence_seconds{run="trains on"}', values: 0+60x40 }
+      - { series: 'stepwatch_allowed_silence_seconds{run="trains on"}', values: 300x40 }
+      - { series: 'stepwatch_process_running{run="trains on"}', values: 1x40 }
+      - { series: 'stepwatch_run_state{run="moved",worker="a",state="finished"}', values: 1x40 }
+      - { series: 'stepwatch_silence_seconds{run="moved",worker="a"}', values: 0+60x40 }
+      - { series: 'stepwatch_allowed_silence_seconds{run="moved",worker="a"}', values: 300x40 }
+      - { series: 'stepwatch_run_state{run="moved",worker="b",state="recording"}', values: 1x40 }
+    promql_expr_test:
+      - expr: count by (alertname, severity, run) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{ labels: '{alertname="StepwatchRunEnded",severity="info",run="done"}', value: 1 }]
+      - { expr: ALERTS, eval_time: 21m, exp_samples: [] }

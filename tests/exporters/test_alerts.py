@@ -14,10 +14,12 @@ from support.commands import Daemon, stepwatch, until
 from support.engine import files_of, simulated
 from support.files import write_files, write_job
 from support.prometheus import Prometheus, installed
+from support.recent import starting_now
 
 MS = 1_000_000
 JOB = Job(steps=40, jitter=0.01)
 RARE_WINDOWS = replace(JOB, steps=4, windows=8, gap_steps=50_000)
+STALLS = tuple(Fault(step, 0, "stall", 9 * MS) for step in (9, 14, 23))
 
 
 class Stack:
@@ -26,7 +28,7 @@ class Stack:
 
     def alerts_after(self, run, job):
         """All that is delivered once the job has been read, as (name, severity, rank)."""
-        write_job(self.daemon.root / run, job)
+        write_job(self.daemon.root / run, starting_now(job))
         steps = job.steps * job.windows * job.ranks
         until(lambda: self.prometheus.query(f'sum(stepwatch_steps_total{{run="{run}"}}) == {steps}'))
         return self.settled(run)
@@ -59,9 +61,7 @@ def stack(assets, tmp_path_factory):
     alerts.write_text(re.sub("for: .*", "for: 0s", (assets / "prometheus/alerts.rules.yml").read_text()))
     rules = assets / "prometheus/recording.rules.yml", alerts
     daemon = Daemon(folder)
-    old = write_job(
-        daemon.root / "old", replace(JOB, faults=tuple(Fault(step, 0, "stall", 9 * MS) for step in (9, 14, 23)))
-    )
+    old = write_job(daemon.root / "old", starting_now(replace(JOB, faults=STALLS)))
     (daemon.root / "old" / old[0].capture / "profiler_metadata.json").write_text("{broken")
     with (
         daemon,
@@ -114,7 +114,7 @@ def test_checkpoints_page_nobody(stack):
 
 
 def test_a_killed_job_and_damage_are_told(stack):
-    files = files_of(simulated(replace(JOB, steps=2))[0])
+    files = files_of(simulated(starting_now(replace(JOB, steps=2)))[0])
     files = {name: data for name, data in files.items() if "end_info" not in name and not name.startswith("profiler_")}
     files["FRAMEWORK/mindspore.op_range"] += b"\x07" * 200
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as trainer:
@@ -126,6 +126,25 @@ def test_a_killed_job_and_damage_are_told(stack):
         ("StepwatchRunSilent", "critical"),
         ("StepwatchDamagedInput", "warning"),
     }
+
+
+def test_an_unpacked_archive_of_a_job_that_went_badly_delivers_nothing(stack):
+    slow = tuple(Fault(step, 3, "slow", 8 * MS) for step in range(25, 41))
+    steps = write_job(stack.daemon.root / "archive", replace(JOB, faults=STALLS + slow))
+    (stack.daemon.root / "archive" / steps[0].capture / "profiler_metadata.json").write_text("{broken")
+    until(lambda: stack.prometheus.query(f'sum(stepwatch_steps_total{{run="archive"}}) == {len(steps)}'))
+    assert stack.settled("archive") == set()
+
+
+def test_a_job_that_exits_after_its_window_is_told_as_information(stack):
+    files = files_of(simulated(starting_now(replace(JOB, steps=3)))[0])
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as trainer:
+        write_files(stack.daemon.root / "ended" / f"node0_{trainer.pid}_20260101000000000_ascend_ms", files)
+        stack.daemon.wait_for("steps_total", 3, run="ended")
+        until(lambda: stack.daemon.total("run_state", run="ended", state="between_windows"))
+        assert stack.settled("ended") == set()
+    stack.daemon.wait_for("run_state", 1, run="ended", state="finished")
+    assert stack.settled("ended") == {("StepwatchRunEnded", "info", None)}
 
 
 def test_the_scrape_is_lint_free_and_small(stack):

@@ -24,6 +24,7 @@ from support.dynamic import MINDSPORE, write_form
 from support.files import append, write_job
 from support.memory import MB, mindspore_totals
 from support.prometheus import Prometheus
+from support.recent import starting_now
 
 BOARDS = {name: json.loads((FOLDER / f"{name}.json").read_text()) for name in BUILDERS}
 ANNOTATION_FIELDS = "step", "titleFormat", "textFormat", "tagKeys", "useValueForTime"  # the SDK has none of these
@@ -174,9 +175,10 @@ def write(root, items, devices=True):
 def moment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dashboards")
     rules = sorted(FOLDER.parents[1].glob("prometheus/*.rules.yml"))
-    writes = list(simulate(JOB))
+    job = starting_now(JOB)
+    writes = list(simulate(job))
     cut = next(place for place, each in enumerate(writes) if isinstance(each, TrueStep) and each.step == 12)
-    small = replace(JOB, stages=1, replicas=1, steps=8, faults=())
+    small = replace(job, stages=1, replicas=1, steps=8, faults=())
     write_form(folder / "cfg", MINDSPORE)
     with (
         Daemon(folder, config=f'trigger = {{path = "cfg", run = "{ASKED}", every_minutes = 600}}') as daemon,
@@ -187,7 +189,7 @@ def moment(tmp_path_factory):
         write(daemon.root / RUN, writes[:cut])
         until(lambda: len(prometheus.query("sum by (device) (stepwatch_collective_bytes_total)")) == JOB.ranks)
         for rank, capture in enumerate(sorted((daemon.root / RUN).iterdir())):
-            totals = mindspore_totals([(JOB.start_ns, (rank + 1) * MB, 64 * MB, MB)])
+            totals = mindspore_totals([(job.start_ns, (rank + 1) * MB, 64 * MB, MB)])
             append(capture / f"FRAMEWORK/cpu_ms_memory_record_{rank}.txt", totals)
         write(daemon.root / RUN, writes[cut:])
         write_job(daemon.root / ASKED / "rank0_start100_stop107", replace(small, start_ns=time.time_ns()))

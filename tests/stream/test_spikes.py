@@ -14,7 +14,6 @@ from msgspec.json import encode as json_encode
 from stepwatch.exporters.series.kernel_totals import KERNEL_TYPES, TopTypes
 from stepwatch.exporters.series.labels import Labels
 from stepwatch.exporters.series.quantiles import Recent
-from stepwatch.exporters.series.run_state import Activity
 from stepwatch.exporters.series.series import Arrival, Series
 from stepwatch.stream.columns.rows import OpKind, TaskFlag
 from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
@@ -190,23 +189,6 @@ def test_a_maximum_outlasts_any_number_of_steps_but_not_five_minutes():
         recent.add({"step": 900 if number == 3 else 100}, now=number / 100)
     assert recent.stats(60)["step"] == {"p50": 100, "p90": 100, "p99": 100, "max": 900}
     assert recent.stats(9999)["step"]["max"] == 100
-
-
-def test_silence_is_judged_by_the_runs_cadence():
-    activity = Activity(least_patience=300)
-    activity.was_live = True
-    for start in (1000, 1600, 2200):
-        activity.begin_window(is_running=True)
-        activity.saw(start, in_window=True)
-        activity.saw(start + 5, in_window=False)
-        assert activity.state(start + 700) == "between_windows"
-    assert activity.state(2205 + 1900) == "overdue"
-    activity.saw(2800, in_window=True)
-    assert [activity.state(2800 + silence) for silence in (10, 1900)] == ["recording", "hung"]
-    activity.is_running = False
-    assert activity.state(2810) == "killed"
-    activity.saw(2801, in_window=False)
-    assert activity.state(2810) == "finished"
 
 
 def counted(series, steps, start=0):

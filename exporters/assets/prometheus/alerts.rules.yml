@@ -1,4 +1,5 @@
-# A warning is for working hours, and critical pages. runbook.md says what to do about each.
+# Critical pages, a warning is for working hours, and info needs no action.
+# runbook.md says what to do about each.
 # The daemon counts spikes in steps, not minutes, so the same rules suit long windows and rare short ones.
 groups:
   - name: stepwatch.alerts
@@ -148,19 +149,39 @@ groups:
       - alert: StepwatchRunSilent
         expr: |
           max by (run, state) (
-            (stepwatch_run_state{state=~"overdue"} == 1)
+            (stepwatch_run_state{state="overdue"} == 1)
             * on (instance, run, worker, device) group_left () (stepwatch_silence_seconds < 6 * 3600)
           )
         for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
           summary: >-
             {{ $labels.run }} has gone silent: {{ $labels.state }}
           description: >-
-            Its next profiling window is overdue, and it has written nothing for
+            Its process still runs, but its next profiling window is overdue. It has written nothing for
             {{ $value | humanizeDuration }}.
           runbook: runbook.md#stepwatchrunsilent
+
+      # A crash between two windows looks like success. Only a job that was seen at work has a silence.
+      - alert: StepwatchRunEnded
+        expr: |
+          min by (run) (
+            stepwatch_silence_seconds < stepwatch_allowed_silence_seconds + 15 * 60
+            and ignoring (state) stepwatch_run_state{state="finished"} == 1
+          )
+          unless on (run) stepwatch_run_state{state!~"finished|unknown"} == 1
+          unless on (run) stepwatch_process_running == 1
+        for: 1m
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $labels.run }} has ended
+          description: >-
+            Its last profiling window ended cleanly {{ $value | humanizeDuration }} ago, and no other has begun.
+            Check the job's exit status if it should still run.
+          runbook: runbook.md#stepwatchrunended
 
       - alert: StepwatchLagging
         expr: |
@@ -186,7 +207,7 @@ groups:
             Damaged profiler files in {{ $labels.run }} on
             {{ with $labels.rank }}rank {{ . }} {{ end }}({{ $labels.worker }}{{ with $labels.device }}, device {{ . }}{{ end }})
           description: >-
-            Damage was found {{ $value | humanizeDuration }} ago, so some steps lack figures.
+            Damage was found {{ $value | humanizeDuration }} ago, so some steps lack metrics.
             `stepwatch status` names the file, the place and the cause.
           runbook: runbook.md#stepwatchdamagedinput
 
@@ -211,7 +232,7 @@ groups:
           severity: warning
         annotations:
           summary: >-
-            stepwatch on {{ $labels.instance }} has no room for its files
+            stepwatch on {{ $labels.instance }} has no disk space for its files
           description: >-
             Final files are waiting, or the state cannot be saved. Metrics go on. `stepwatch status` names the limit.
           runbook: runbook.md#stepwatchnoroom

@@ -42,6 +42,9 @@ class ProfilerInfo(msgspec.Struct):
     stage_num: object = None
     pipeline_stage_num: object = None
     rank_size: object = None
+    # The profiler's arguments, as torch_npu and MindSpore record them.
+    config: object = None
+    profiler_parameters: object = None
 
     @property
     def rank(self) -> int | None:
@@ -55,6 +58,15 @@ class ProfilerInfo(msgspec.Struct):
     @property
     def ranks(self) -> int | None:
         return _whole(self.rank_size)
+
+    @property
+    def planned_windows(self) -> int:
+        """The schedule's `repeat`. It is 0 if there is no limit, or none is stated."""
+        for arguments in (self.config, {"common_config": self.profiler_parameters}):
+            match arguments:
+                case {"common_config": {"schedule": {"repeat": repeat}}}:
+                    return _whole(repeat) or 0
+        return 0
 
     def clock(self) -> Clock | None:
         """torch_npu's own anchor, for a capture without CANN's."""

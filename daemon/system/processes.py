@@ -1,0 +1,184 @@
+"""Finds the process that writes a capture among this host's processes, and tells whether it still runs.
+
+A capture names the pid that the job saw. In a container that is the last number of `NSpid` in /proc/PID/status, and
+many containers have the same one. On a shared file system it may be another host's. So the pid alone proves nothing.
+Only files that every user may read are used: /proc/PID/root, fd and environ would need the right to trace the job.
+"""
+
+import os
+import re
+import socket
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+PROC = Path("/proc")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+START_MARGIN_SECONDS = 30  # The wall clock may have been corrected since the capture began.
+# Only this host writes to these, unless someone copies files there.
+LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
+
+
+class _Stat(NamedTuple):
+    parent: int
+    cpu_ticks: int
+    start_ticks: int
+
+
+class _Mount(NamedTuple):
+    device: str
+    root: Path  # The folder of the file system that is mounted.
+    point: Path
+    type: str
+
+
+class Process(msgspec.Struct, frozen=True):
+    """One process of this host. It is part of the stored state. Pids are used again, so it has its start too."""
+
+    pid: int
+    start_ticks: int
+    boot: str
+
+    def cpu_seconds(self) -> float | None:
+        """The CPU time that it has used, or None if it has ended."""
+        stat = _stat(self.pid)
+        if stat and (stat.start_ticks, _boot_id()) == (self.start_ticks, self.boot):
+            return stat.cpu_ticks / TICKS_PER_SECOND
+        return None
+
+    def is_running(self) -> bool:
+        return self.cpu_seconds() is not None
+
+
+def is_pid_in_use(pid: int) -> bool:
+    return _stat(pid) is not None
+
+
+def are_running(candidates: tuple[Process, ...]) -> bool | None:
+    """Whether the job runs, given that it is one of these. None means that this cannot be told."""
+    answers = {each.is_running() for each in candidates}
+    return answers.pop() if len(answers) == 1 else None
+
+
+class ProcessFinder:
+    """A search lists /proc, and reads the status of only those processes that are new since the last search."""
+
+    def __init__(self) -> None:
+        self._inner_pids: dict[tuple[str, int], int | None] = {}  # by the name and the inode of its folder in /proc
+
+    def find(self, pid: int, hostname: str, folder: Path, started_at: float) -> tuple[Process, ...]:
+        """The running processes that may have begun the capture in `folder` at that Unix time. Mostly one or none."""
+        try:
+            owner, folder = folder.stat().st_uid, folder.resolve()
+            own_mounts, namesakes = _mounts("self"), self._with_inner_pid(pid)
+        except OSError:
+            return ()
+        proven, possible = [], []
+        for outer_pid in namesakes:
+            with suppress(OSError):
+                stat, (inner_pid, user, is_nested) = _stat(outer_pid), _status(outer_pid)
+                if stat is None or (inner_pid, user) != (pid, owner) or outer_pid in (1, os.getpid()):
+                    continue
+                mounts = _mounts(outer_pid)
+                if _start_time(stat) > started_at + START_MARGIN_SECONDS or not _can_see(folder, mounts, own_mounts):
+                    continue
+                process = Process(outer_pid, stat.start_ticks, _boot_id())
+                container_name = _container_hostname(mounts, own_mounts)
+                if _short(hostname) == _short(container_name or socket.gethostname()):
+                    proven.append(process)
+                elif _is_local(folder, own_mounts) and not container_name:
+                    # The host's services have the low pids that containers use, and init is their parent.
+                    is_service = stat.parent == 1 and not is_nested
+                    possible += [] if is_service else [process]
+        return tuple(proven or possible)
+
+    def _with_inner_pid(self, pid: int) -> list[int]:
+        known, self._inner_pids = self._inner_pids, {}
+        with os.scandir(PROC) as entries:
+            for key in [(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()]:
+                with suppress(OSError):
+                    self._inner_pids[key] = known[key] if key in known else _status(int(key[0]))[0]
+        return [int(name) for (name, _), inner_pid in self._inner_pids.items() if inner_pid == pid]
+
+
+def _short(hostname: str) -> str:
+    return hostname.partition(".")[0]
+
+
+@cache
+def _boot_id() -> str:
+    with suppress(OSError):
+        return (PROC / "sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _stat(pid: int) -> _Stat | None:
+    """None for a process that has ended, and for a kernel thread."""
+    try:
+        # The command's name may hold spaces and brackets. The fields after it are numbered from 3 in proc(5).
+        fields = (PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    if len(fields) < 21 or fields[20] == b"0":  # A zombie and a kernel thread have no memory.
+        return None
+    return _Stat(parent=int(fields[1]), cpu_ticks=int(fields[11]) + int(fields[12]), start_ticks=int(fields[19]))
+
+
+def _start_time(stat: _Stat) -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + stat.start_ticks / TICKS_PER_SECOND
+
+
+def _status(pid: int) -> tuple[int, int | None, bool]:
+    """Its pid as it sees it, the user who owns its files, and whether it is in a PID namespace below ours."""
+    text = (PROC / f"{pid}/status").read_bytes()
+    pids, users = (re.search(rb"^%b:(.*)" % key, text, re.MULTILINE) for key in (b"NSpid", b"Uid"))
+    own_pids = pids[1].split() if pids else []
+    return int(own_pids[-1]) if own_pids else pid, int(users[1].split()[-1]) if users else None, len(own_pids) > 1
+
+
+def _mounts(pid: int | str) -> list[_Mount]:
+    def path(field: bytes) -> Path:
+        return Path(os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), field)))
+
+    rows = [line.split(b" ") for line in (PROC / f"{pid}/mountinfo").read_bytes().split(b"\n") if line]
+    return [_Mount(row[2].decode(), path(row[3]), path(row[4]), os.fsdecode(row[row.index(b"-") + 1])) for row in rows]
+
+
+def _mount_of(path: Path, mounts: list[_Mount]) -> _Mount | None:
+    """Of several mounts at one point, the last hides the others."""
+    above = [mount for mount in reversed(mounts) if path.is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point.parts), default=None)
+
+
+def _is_local(folder: Path, own_mounts: list[_Mount]) -> bool:
+    mount = _mount_of(folder, own_mounts)
+    return mount is not None and mount.type in LOCAL_FILE_SYSTEMS
+
+
+def _can_see(folder: Path, mounts: list[_Mount], own_mounts: list[_Mount]) -> bool:
+    """Whether a process with these mounts has the folder, under whatever path."""
+    own = _mount_of(folder, own_mounts)
+    if own is None:
+        return True
+    if own.type not in LOCAL_FILE_SYSTEMS:
+        # Each mount of a file server may have a device number of its own.
+        return any(mount.type == own.type for mount in mounts)
+    inside = own.root / folder.relative_to(own.point)
+    return any(mount.device == own.device and inside.is_relative_to(mount.root) for mount in mounts)
+
+
+def _container_hostname(mounts: list[_Mount], own_mounts: list[_Mount]) -> str | None:
+    """Container runtimes write the name into a file on the host, and mount that file as /etc/hostname."""
+    mounted = next((mount for mount in mounts if mount.point == Path("/etc/hostname")), None)
+    if mounted is None or mounted in own_mounts or mounted.root.name != "hostname":
+        return None
+    for own in own_mounts:
+        if own.device == mounted.device and mounted.root.is_relative_to(own.root):
+            with suppress(OSError):
+                file = own.point / mounted.root.relative_to(own.root)
+                return os.fsdecode(file.read_bytes()).strip() if file.is_file() and file.stat().st_size < 256 else None
+    return None
