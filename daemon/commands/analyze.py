@@ -3,8 +3,10 @@
 import gc
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -13,7 +15,7 @@ from ..analysis import Analysis, OnProgress
 from ..config import Config
 from ..discovery.names import later_windows
 from ..discovery.sources import Source, require_outside_captures
-from ..reading.finalize import wanted_folder
+from ..reading.finalize import MAX_NAME_BYTES, wanted_folder
 from ..reading.output_options import options_of
 from .inputs import Inputs, Report, report_on
 from .progress import ProgressBar
@@ -52,8 +54,22 @@ def analyze_paths(
                 yield steps_table(analysis.reading, rows)
         yield report_on(analysis, source in may_be_open)
 
-    inputs.read(sources, work, _print, jobs, group=lambda source: wanted_folder(source, config) if output else None)
+    inputs.read(sources, work, _print, jobs, group=(_sharing_a_folder(sources, config) if output else {}).get)
     return inputs.exit_status
+
+
+def _sharing_a_folder(sources: Sequence[Source], config: Config) -> dict[Source, tuple[str, str]]:
+    """The captures that may ask for the same output folder, each with that folder. They must be written in order."""
+    alike = defaultdict(list)
+    for source in sources:
+        alike[wanted_folder(source, config)].append(source)
+    sharing: dict[Source, tuple[str, str]] = {}
+    for folder, own in alike.items():
+        # `trace` may get the folder `trace-2`, but `trace-1` and `trace-2` never compete.
+        names = sorted(os.fsencode(source.name.casefold())[:MAX_NAME_BYTES] + b"-" for source in own)
+        if any(later.startswith(earlier) for earlier, later in pairwise(names)):
+            sharing |= dict.fromkeys(own, folder)
+    return sharing
 
 
 def _print(part: bytes | str) -> None:

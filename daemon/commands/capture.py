@@ -28,10 +28,11 @@ def chosen_job(config: Config, folder: str | None, run: str | None) -> TriggerSe
     if len(sections) == 1:
         return sections[0]
     runs = ", ".join(each.run for each in config.trigger if each.run)
-    raise ConfigError("name the FOLDER of profiler_config.json" + f", or one of these with --run: {runs}" * bool(runs))
+    alternative = f", or one of these with --run: {runs}" if runs else ""
+    raise ConfigError(f"name the FOLDER of profiler_config.json{alternative}")
 
 
-def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None) -> WindowSource | None:
+def _window_source(config: Config, settings: TriggerSettings, captures: Path | None) -> WindowSource | None:
     output = RequestFile(settings.file).form.output
     if captures:
         return DiskSight([captures.resolve()])
@@ -45,7 +46,7 @@ def _sight_for(config: Config, settings: TriggerSettings, captures: Path | None)
 
 
 def _memory_of(config: Config, settings: TriggerSettings) -> Memory:
-    """What the daemon has learnt of a job that is in its config. Its request is someone else's here."""
+    """What the daemon has learnt of a job in its config. The daemon's own request counts as another program's."""
     memory = recall(config.running_state_folder).get(text_of(settings.file), Memory())
     memory.misses = 0
     if memory.request:
@@ -57,18 +58,19 @@ class Capturing:
     def __init__(
         self, config: Config, settings: TriggerSettings, captures: Path | None, start: int | None, replace: bool
     ) -> None:
-        sight = _sight_for(config, settings, captures)
-        memory = _memory_of(config, settings) if isinstance(sight, ApiSight) else Memory()
-        self._job = Job(settings, memory, sight or DiskSight([]), _say)
-        self._can_see, self._start, self._replace = sight is not None, start, replace
+        windows = _window_source(config, settings, captures)
+        memory = _memory_of(config, settings) if isinstance(windows, ApiSight) else Memory()
+        self._job = Job(settings, memory, windows or DiskSight([]), _say)
+        self._can_see, self._start, self._replace = windows is not None, start, replace
 
     def ask(self) -> None:
         file = self._job.follow(time.time())
         if obstacle := self._obstacle():
             raise click.ClickException(f"{obstacle}: give --wait to come after it, or --replace")
         self._first_request(file)
-        for loan in self._job.memory.loans:
-            _say(WARNING, f"{loan.key} stays {json.dumps(loan.ours)} in the file; with --wait it would be put back")
+        for changed in self._job.memory.loans:
+            value = json.dumps(changed.ours)
+            _say(WARNING, f"{changed.key} stays {value} in the file; with --wait it would be put back")
 
     def ask_and_wait(self, seconds: float | None) -> None:
         if not self._can_see:

@@ -25,8 +25,8 @@ from ..system.safe_text import describe, printable
 
 R = TypeVar("R")
 
-# The files of a healthy window look like this until the profiler stops.
-_UNFINISHED = Damage.TORN_TAIL, Damage.MISSING_FILE, Damage.MISSING_SLICE
+# The files of a healthy window can look like this until the profiler stops. Half a line is bad text.
+_UNFINISHED = Damage.TORN_TAIL, Damage.MISSING_FILE, Damage.MISSING_SLICE, Damage.BAD_TEXT
 
 
 def say(text: str) -> None:
@@ -54,8 +54,10 @@ def report_on(analysis: Analysis, may_be_open: bool = True) -> Report:
     assert analysis.manifest
     notes, problems = analysis.notes, analysis.manifest.problems
     if is_open(analysis):
+        if may_be_open:
+            notes = analysis.reading.notes(final=False)
+            problems = [each for each in problems if each.damage not in _UNFINISHED]
         notes = [*notes, "it has not ended and may still be written, so it is read only as far as its files go"]
-        problems = [each for each in problems if not (may_be_open and each.damage in _UNFINISHED)]
     errors = []
     for problem in problems:
         times = f" ({problem.count} times)" if problem.count > 1 else ""

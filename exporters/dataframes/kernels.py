@@ -37,7 +37,7 @@ def _texts(values: Array) -> Column:
 
 
 def kernel_columns(store: Store, device: int, rows: Array) -> dict[str, Column]:
-    """From rows of `stream.kernels`. A time with no date is unknown, but for the device's own."""
+    """From rows of `stream.kernel_rows`. A time with no date is unknown, but for the device's own."""
     timeline, strings = store.devices[device], store.strings
     is_collective, is_launched, has_op = flagged(rows, TaskFlag.COLLECTIVE), rows["call"] != NO_TIME, rows["op"] != 0
     start = rows["start"] + rows["offset"]
@@ -46,7 +46,9 @@ def kernel_columns(store: Store, device: int, rows: Array) -> dict[str, Column]:
         kind[flagged(rows, flag) & (is_collective if flag == TaskFlag.BUBBLE else True)] = name
 
     def type_of(name: int, stated: int, collective: bool) -> str:
-        return collective_type(strings[stated]) if collective else kernel_type(strings[name], strings[stated])
+        if collective:
+            return collective_type(strings[stated or name])
+        return kernel_type(strings[name], strings[stated])
 
     details, detail = distinct_values(rows["detail"])
     shapes = np.array([str(strings.fields(each).get("Input Shapes", "")) for each in details.tolist()], object)

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...stream.columns.intervals import Intervals
 from ...stream.columns.joins import map_distinct
-from ...stream.columns.rows import NEVER, NO_TIME, Array, pick
+from ...stream.columns.rows import NEVER, NO_TIME, Array, Blindness, pick
+from ...stream.store.store import Timeline
 from ..writing.output import Output
 from ..writing.overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
 from .step_windows import Windows, step_windows
@@ -74,6 +75,15 @@ class _Totals:
         return rows
 
 
+def _is_not_exported(timeline: Timeline, windows: Windows) -> Array:
+    """The steps whose kernels an export leaves out. They get no row, since its zeros would read as an idle device."""
+    spots = timeline.blind_spots.between(NO_TIME, NEVER)
+    spots = pick(spots, spots["cause"] == Blindness.NOT_EXPORTED)
+    blind = Intervals.covering(spots["start"], spots["end"])
+    lacking: Array = blind.length_before(windows.end) > blind.length_before(windows.start)
+    return lacking
+
+
 def write_step_trace_time(output: Output) -> Iterator[None]:
     with output.text("step_trace_time.csv") as file:
         yield from _write(output, file)
@@ -104,5 +114,7 @@ def _write(output: Output, file: TextIO) -> Iterator[None]:
             yield
         numbers = windows.number.tolist() if windows else [0 if mindspore else ""]
         chosen = output.options.steps.mask(windows.number if windows else np.array([-1]))
+        if windows:
+            chosen &= ~_is_not_exported(timeline, windows)
         for number, row in compress(zip(numbers, totals.rows(), strict=True), chosen):
             writer.writerow([device, number, *(f"{ns / 1000:.3f}".rstrip("0").rstrip(".") for ns in row)][skipped:])

@@ -68,12 +68,12 @@ def advise_runs(ranks: Iterable[tuple[str, Rank]], given: Shape) -> list[Advice]
 def _advise(run: str, ranks: Sequence[Rank], given: Shape) -> Advice:
     marked = [rank for rank in ranks if not rank.flaws.unmarked]
     counted = marked or ranks
-    steps = sum(rank.totals.count for rank in counted)
-    advice = Advice(run=run, ranks=len(counted), steps=steps, per="step" if marked else "capture")
     timed = [rank for rank in counted if rank.totals.mean(Kind.STEP, STEP)]
+    steps = sum(rank.totals.count for rank in timed or counted)
+    advice = Advice(run=run, ranks=len(timed or counted), steps=steps, per="step" if marked else "capture")
     phased = [rank for rank in timed if rank.totals.knows(Kind.PHASE)]
     advice.notes += _unchecked(counted, timed, phased)
-    advice.notes += _left_out(ranks, counted, phased)
+    advice.notes += _left_out(ranks, timed, phased) if timed else []
     if not timed:
         return advice
     advice.step_ns = step_ns = round(fmean(map(_step_ns, (rank.totals for rank in timed))))
@@ -105,7 +105,7 @@ def _by_stage(ranks: Iterable[Rank]) -> dict[int | None, list[Rank]]:
 
 
 def _on_worst_rank(check: _Check, ranks: Sequence[Rank]) -> Point | None:
-    """One rank holds up all. But of ranks that do the same, the one that communicates least is not waiting for them."""
+    """The worst rank delays all. For collectives only each stage's quickest rank counts, as the others wait for it."""
     if check.includes_waiting:
         peers = _by_stage(rank for rank in ranks if rank.totals.knows(Kind.PHASE)).values()
         candidates = [min(each, key=lambda rank: rank.totals.mean(Kind.PHASE, "communication")) for each in peers]
@@ -139,15 +139,17 @@ def _calls(totals: Totals, kind: Kind, names: Iterable[str]) -> float:
 def _host_bound(totals: Totals) -> Point:
     causes = {cause.value: totals.mean(Kind.IDLE, cause) for cause in _HOST_REMEDIES}
     ns, long_ops = sum(causes.values()), totals.means(Kind.LONG_OP)
+    evidence = [
+        f"The device had nothing to run for {spell(ns)}, because its next work had not been launched.",
+        f"The host was: {_listed(causes)}.",
+    ]
+    if any(long_ops.values()):
+        evidence.append(f"The long ops: {_listed(long_ops)}.")
     return Point(
         kind="host_bound",
         title="Host-bound launching",
         at_stake_ns=round(ns),
-        evidence=[
-            f"The device had nothing to run for {spell(ns)}, because its next work had not been launched.",
-            f"The host was: {_listed(causes)}.",
-            *[f"The long ops: {_listed(long_ops)}."] * any(long_ops.values()),
-        ],
+        evidence=evidence,
         remedy=_HOST_REMEDIES[Cause(max(causes, key=causes.__getitem__))],
     )
 
@@ -156,25 +158,29 @@ def _dataset_wait(totals: Totals) -> Point:
     waited, in_kernel = totals.mean(Kind.ASIDE, DATA_WAIT), totals.mean(Kind.AI_CPU, GET_NEXT)
     # A wait costs nothing while the device still has work.
     idle = totals.mean(Kind.IDLE, Cause.DATA) if totals.knows(Kind.IDLE) else waited
-    meanwhile = f", and the device was idle for {spell(idle)} of that" * totals.knows(Kind.IDLE)
+    meanwhile = f", and the device was idle for {spell(idle)} of that" if totals.knows(Kind.IDLE) else ""
+    evidence = [f"The host waited {spell(waited)} for data{meanwhile}."] if waited else []
+    if in_kernel:
+        evidence.append(f"The device waited {spell(in_kernel)} in {GET_NEXT}, with no other kernel running.")
     return Point(
         kind="dataset_wait",
         title="Dataset wait",
         at_stake_ns=round(idle + in_kernel),
-        evidence=[f"The host waited {spell(waited)} for data{meanwhile}."] * bool(waited)
-        + [f"The device waited {spell(in_kernel)} in {GET_NEXT}, with no other kernel running."] * bool(in_kernel),
+        evidence=evidence,
         remedy="Give the data loader more workers and a deeper prefetch, or prepare the samples beforehand.",
     )
 
 
 def _unexplained(totals: Totals) -> Point:
     ns, between = totals.mean(Kind.IDLE, Cause.UNKNOWN), totals.mean(Kind.ASIDE, BETWEEN)
+    evidence = [f"The device ran nothing for {spell(ns)}, and the capture has no host ranges to say why."]
+    if between:
+        evidence.append(f"{spell(between)} pass between one step's end and the next one's start.")
     return Point(
         kind="idle",
         title="Idle device",
         at_stake_ns=round(ns),
-        evidence=[f"The device ran nothing for {spell(ns)}, and the capture has no host ranges to say why."]
-        + [f"{spell(between)} pass between one step's end and the next one's start."] * bool(between),
+        evidence=evidence,
         remedy="Profile with the CPU activity on, to tell slow launching from waiting for data.",
     )
 
@@ -312,17 +318,18 @@ def _queued(ranks: Sequence[Rank], step_ns: int) -> Iterator[str]:
         )
 
 
-def _left_out(ranks: Sequence[Rank], counted: Sequence[Rank], phased: Sequence[Rank]) -> Iterator[str]:
-    def with_reasons(text: str, own: Sequence[Rank]) -> str:
+def _left_out(ranks: Sequence[Rank], timed: Sequence[Rank], phased: Sequence[Rank]) -> Iterator[str]:
+    def with_reasons(text: str, own: Iterable[Rank]) -> str:
         reasons = "; ".join(sorted({reason for rank in own for reason in rank.reasons}))
         return f"{text} ({reasons})." if reasons else f"{text}."
 
-    if steps := sum((rank.left_out() for rank in counted), Counter[str]()):
-        yield with_reasons(f"Steps left out: {left_out_text(steps)}", [rank for rank in counted if rank.left_out()])
-    if len(counted) < len(ranks):
-        yield f"Left out, since they have no step marks: {titles(rank for rank in ranks if rank.flaws.unmarked)}."
-    if phased and (lacking := [rank for rank in counted if rank.flaws.no_phases]):
-        yield with_reasons(f"Not checked, since no step has phases there: the device of {titles(lacking)}", lacking)
+    if steps := sum((rank.left_out() for rank in timed), Counter[str]()):
+        lacking = (rank for rank in timed if rank.left_out().keys() - {"first", "level"})
+        yield with_reasons(f"Steps left out: {left_out_text(steps)}", lacking)
+    if unused := [rank for rank in ranks if rank not in timed]:
+        yield with_reasons(f"Left out, since they have no timed steps: {titles(unused)}", unused)
+    if phased and (hosts_only := [rank for rank in timed if rank.flaws.no_phases]):
+        yield with_reasons(f"Only dataset wait could be checked on {titles(hosts_only)}", hosts_only)
     if flawed := [rank for rank in phased if rank.flaws.incomplete]:
         yield with_reasons(f"All steps are incomplete on {titles(flawed)}, so free time may be too high", flawed)
 

@@ -130,7 +130,7 @@ def left_out_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {_FLAW_WORDS[flaw]}" for flaw, count in counts.items())
 
 
-@dataclass
+@dataclass(eq=False)
 class Rank:
     """One device or process, across its windows. Only its least flawed steps count."""
 

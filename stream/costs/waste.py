@@ -7,8 +7,8 @@ import numpy as np
 
 from ..columns.rows import MILLISECOND, NO_TIME, Array, OpKind, TaskFlag, flagged, pick
 from ..results import ON_AI_CPU, Links, Step
-from ..spikes.breakdown import Cause, collective_totals, covered, gaps, type_keys
-from ..store.op_types import collective_type, range_kind
+from ..spikes.breakdown import Cause, collective_keys, collective_totals, covered, gaps, type_keys
+from ..store.op_types import range_kind
 from .totals import Costs, Kind
 from .work import costs_by
 
@@ -36,7 +36,7 @@ def measure_waste(step: Step, links: Links) -> Iterator[Costs]:
     small = collectives & (rows["bytes"] > 0) & (rows["bytes"] < SMALL_BYTES)
     if rows["bytes"][collectives].any() or not collectives.any():
         ns = _alone(pick(rows, small), pick(rows, flagged(rows, TaskFlag.COMPUTE | TaskFlag.COLLECTIVE) & ~small))
-        yield costs_by(Kind.SMALL_COLLECTIVE, rows["op_type"][small], lambda key: collective_type(links.names[key]), ns)
+        yield costs_by(Kind.SMALL_COLLECTIVE, *collective_keys(pick(rows, small), links.names), ns)
 
 
 def _alone(rows: Array, others: Array) -> Array:

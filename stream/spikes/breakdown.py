@@ -58,6 +58,12 @@ def type_keys(rows: Array, names: dict[int, str]) -> tuple[Array, Callable[[int]
     return keys, lambda key: kernel_type(names[key >> 32], names[key & 0xFFFFFFFF])
 
 
+def collective_keys(rows: Array, names: dict[int, str]) -> tuple[Array, Callable[[int], str]]:
+    """As `type_keys`, for collectives. A kernel that communicates has only a name if it was recorded at Level0."""
+    keys = np.where(rows["op_type"] == 0, rows["name"], 0).astype(np.uint64) << 32 | rows["op_type"]
+    return keys, lambda key: collective_type(names[key & 0xFFFFFFFF or key >> 32])
+
+
 def kernel_time(links: Links) -> Counter[str]:
     rows = pick(links.rows, flagged(links.rows, TaskFlag.COMPUTE))
     keys, label = type_keys(rows, links.names)
@@ -65,11 +71,12 @@ def kernel_time(links: Links) -> Counter[str]:
 
 
 def collective_totals(links: Links, pipeline: bool | None = None) -> tuple[Counter[str], Counter[str], Counter[str]]:
-    """Time, count and bytes by type: of all, or of those that are or are not the pipeline's."""
+    """Time, count and bytes by type. `pipeline` keeps only the pipeline's transfers, or only the others."""
     rows = pick(links.rows, flagged(links.rows, TaskFlag.COLLECTIVE))
     rows = rows if pipeline is None else pick(rows, flagged(rows, TaskFlag.BUBBLE) == pipeline)
+    keys, label = collective_keys(rows, links.names)
     time, count, size = (
-        sums_by(rows["op_type"], values.astype(float), lambda key: collective_type(links.names[key]))
+        sums_by(keys, values.astype(float), label)
         for values in (rows["end"] - rows["start"], np.ones(len(rows)), rows["bytes"])
     )
     return time, count, +size
@@ -82,8 +89,10 @@ def launch_delays(links: Links) -> Array:
 
 
 def host_time(links: Links) -> Counter[str]:
-    """By kind of range, children included."""
+    """By kind of range, children included. Without any range, nothing is known of the host."""
     host = links.host
+    if not len(host):
+        return Counter()
     sums = sums_by(host["name"], host["end"] - host["start"], lambda name: range_kind(links.names[name]))
     sums[UNTRACED] = links.end - links.start - int(covered(host, np.array([links.start]), np.array([links.end]))[0])
     return sums

@@ -4,10 +4,12 @@ import shutil
 import socket
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from stepwatch.daemon.commands.check.host import check_mounts, check_watch_limit
+from stepwatch.daemon.commands.check.host import check_disk, check_mounts, check_watch_limit
+from stepwatch.daemon.config import Config
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, stepwatch
 from support.files import write_files, write_job
@@ -25,7 +27,7 @@ def check(folder, *options, config="", listen="127.0.0.1:0", status=0):
 def test_a_good_setup_passes_and_nothing_is_written(tmp_path):
     write_job(tmp_path / "in/run", ONE_RANK)
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    said = check(tmp_path)
+    said = check(tmp_path, config="min_free_mb = 1")
     assert "has device data, and steps: 4" in said
     assert said.endswith("errors: 0, warnings: 0\n")
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.name != "check.toml"} == before
@@ -88,6 +90,13 @@ def test_a_port_in_use_is_an_error_unless_the_states_daemon_has_it(tmp_path):
 def test_final_files_that_could_not_be_written(config, message, tmp_path):
     write_files(tmp_path / "state/output/run/capture", {"manifest.json": b"{}", "trace": bytes(2000)})
     assert message in check(tmp_path, config=config, status=1)
+
+
+@pytest.mark.parametrize(("free_gb", "levels"), [(20, []), (8, ["warning"] * 2), (0.1, ["error"] * 2)])
+def test_less_than_a_tenth_of_the_disk_is_a_warning(free_gb, levels, tmp_path, monkeypatch):
+    disk = SimpleNamespace(f_frsize=10**6, f_blocks=100_000, f_bavail=free_gb * 1000)
+    monkeypatch.setattr("os.statvfs", lambda _: disk)
+    assert [finding.level for finding in check_disk(Config(state=str(tmp_path)))] == levels
 
 
 @pytest.mark.parametrize(("limit", "level"), [(10, "warning"), (100, "ok")])

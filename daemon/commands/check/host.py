@@ -46,19 +46,27 @@ def check_own_folder(key: str, folder: Path) -> Iterator[Finding]:
 
 def check_disk(config: Config) -> Iterator[Finding]:
     for key, folder in (("state", config.state_folder), ("output", config.output_folder)):
-        try:
-            require_space(folder, config.min_free_mb)
-        except NoSpace as error:
-            fix = f"free some space, set {key} to a folder on another disk, or lower min_free_mb"
-            yield Finding("error", f"{key}: {describe(error)}", fix)
-        except OSError:
-            continue  # the folder's own check says why
+        fix = f"free some space, set {key} to a folder on another disk, or lower min_free_mb"
+        if shortage := _shortage(folder, config.command_min_free_mb):
+            yield Finding("error", f"{key}: {shortage}", fix)
+        elif shortage := _shortage(folder, config.min_free_mb):
+            yield Finding("warning", f"{key}: {shortage}, so metrics go on, but final files and the history wait", fix)
     if config.quota_mb is not None and (used := _output_bytes(config.output_folder)) >= config.quota_mb * MB:
         yield Finding(
             "error",
             f"output: {config.output_folder} holds {used / MB:.1f} MB or more, and quota_mb is {config.quota_mb:g}",
             "move or delete final files, raise quota_mb, or set keep_mb or keep_days",
         )
+
+
+def _shortage(folder: Path, min_free_mb: float | None) -> str | None:
+    # The folder's own check reports any other error.
+    with suppress(OSError):
+        try:
+            require_space(folder, min_free_mb)
+        except NoSpace as error:
+            return describe(error)
+    return None
 
 
 def _output_bytes(output: Path) -> int:

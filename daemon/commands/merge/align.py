@@ -127,7 +127,7 @@ class Window:
         each, setting = self._recordings[clock], self._settings.get(clock)
         survey, (start, end) = each.survey, each.shown
         summary = RankSummary(
-            name=each.name + f" device {device}" * (len(survey.devices) > 1),
+            name=f"{each.name} device {device}" if len(survey.devices) > 1 else each.name,
             rank=survey.rank,
             device=device,
             worker=survey.worker,
@@ -154,10 +154,11 @@ class Window:
             return "it has no collectives" if recording.survey.devices else "it has no device data"
         limit, is_dated = f"{self._max_skew / SECOND:g} s (--max-skew)", recording.survey.is_dated
         if len(self._recordings) == 1:
-            return "no other capture has its steps" + f" within {limit}" * is_dated
+            return "no other capture has its steps" + (f" within {limit}" if is_dated else "")
         if all(self._group_sizes[group] == 1 for group in own):
             return "it shares no group with the other ranks"
-        return "its collectives fit another rank's at no offset" + f" of up to {limit}" * is_dated + ", or at several"
+        bound = f" of up to {limit}" if is_dated else ""
+        return f"its collectives fit another rank's at no offset{bound}, or at several"
 
     def _add_notes(self) -> None:
         def say(text: str, clocks: list[int]) -> None:
