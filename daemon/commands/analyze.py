@@ -13,11 +13,10 @@ import msgspec
 
 from ..analysis import Analysis, OnProgress
 from ..config import Config
-from ..discovery.names import later_windows
 from ..discovery.sources import Source, require_outside_captures
 from ..reading.finalize import MAX_NAME_BYTES, wanted_folder
 from ..reading.output_options import options_of
-from .inputs import Inputs, Report, report_on
+from .inputs import Inputs, Report
 from .progress import ProgressBar
 
 # Exports make millions of short-lived objects. With several captures, each must be freed soon after its end.
@@ -36,8 +35,6 @@ def analyze_paths(
     gc.freeze()  # no collection, not even the one at exit, then has to walk the modules
     if len(sources) == 1:
         gc.set_threshold(LONE_CAPTURE_GC_OBJECTS)
-    # Users run this command to find damage. So a cut file is excused only in a job that records window after window.
-    may_be_open = later_windows(sources)
 
     def work(source: Source) -> Iterator[bytes | str | Report]:
         with ExitStack() as stack:
@@ -52,7 +49,7 @@ def analyze_paths(
                 rows = Rows(analysis)
                 stack.close()
                 yield steps_table(analysis.reading, rows)
-        yield report_on(analysis, source in may_be_open)
+        yield inputs.report_on(analysis)
 
     inputs.read(sources, work, _print, jobs, group=(_sharing_a_folder(sources, config) if output else {}).get)
     return inputs.exit_status

@@ -80,7 +80,7 @@ def diff_selections(
                 capture.add(finished._replace(is_first=is_first), steps.includes(number))
         check_final(analysis)
         yield from (_Window(place, capture.ranks(), is_open(analysis)) for place, capture in by_side.items())
-        yield report_on(analysis)
+        yield report_on(analysis, may_be_open=True)
 
     def take(window: _Window) -> None:
         totals[window.side].add(window.ranks, window.is_open)

@@ -29,7 +29,7 @@ from ..system.disk import replacing
 from ..system.safe_text import printable
 from .explain_coverage import EARLIER, UNMARKED, Choice, Coverage
 from .explain_report import advice_text, spike_text
-from .inputs import Inputs, Report, check_final, is_open, report_on, say
+from .inputs import Inputs, Report, check_final, is_open, say
 from .rank_totals import CaptureTotals, RankTotals
 
 
@@ -62,7 +62,7 @@ def explain_steps(request: Request, config: Config) -> int:
     if request.paths:
         if not (sources := inputs.find(request.paths, with_final_files=True)):
             return inputs.exit_status
-        captures = _Captures(request, config, coverage)
+        captures = _Captures(request, config, inputs, coverage)
         inputs.read(sorted(sources, key=window_order), captures.spikes_of, show)
         advise = captures.advice
     else:
@@ -116,8 +116,9 @@ class _Daemon:
 class _Captures:
     """Judges the captures' steps as the daemon would have. Give it the captures in the order of their windows."""
 
-    def __init__(self, request: Request, config: Config, coverage: Coverage) -> None:
+    def __init__(self, request: Request, config: Config, inputs: Inputs, coverage: Coverage) -> None:
         self._request, self._config, self._coverage = request, config.changed(steps=()), coverage
+        self._inputs = inputs
         self._totals = RankTotals()
         self._finder = SpikeFinder()
 
@@ -137,7 +138,7 @@ class _Captures:
         self._totals.add(totals.ranks(), is_open(analysis))
         for found in waiting.values():
             yield from found
-        yield report_on(analysis)
+        yield self._inputs.report_on(analysis)
 
     def _judge(self, reading: Reading, finished: Finished) -> list[Found]:
         step, found = finished.step, []

@@ -18,7 +18,7 @@ from ..history.partitions import KERNELS
 from ..history.recorder import Recorder, history_folder
 from ..reading.offline_spikes import SpikeFinder
 from ..system.safe_text import printable
-from .inputs import Inputs, Report, report_on
+from .inputs import Inputs, Report
 
 QUEUED_AT_ONCE = 4096
 
@@ -34,7 +34,7 @@ def write_history(paths: Sequence[Path], config: Config) -> int:
     inputs = Inputs()
     sources = inputs.find(paths)
     with tempfile.TemporaryDirectory() as scratch, closing(Recorder(Path(scratch))) as recorder:
-        writing = _Writing(recorder, config.changed(steps=()))
+        writing = _Writing(inputs, recorder, config.changed(steps=()))
         try:
             inputs.read(sorted(sources, key=window_order), writing.add, lambda _: None)
             writing.flush()
@@ -50,9 +50,9 @@ def write_history(paths: Sequence[Path], config: Config) -> int:
 
 
 class _Writing:
-    def __init__(self, recorder: Recorder, config: Config) -> None:
+    def __init__(self, inputs: Inputs, recorder: Recorder, config: Config) -> None:
         self.config, self.steps, self.added = config, 0, Counter[str]()
-        self._recorder, self._judge = recorder, SpikeFinder()
+        self._inputs, self._recorder, self._judge = inputs, recorder, SpikeFinder()
 
     def add(self, source: Source) -> Iterator[Report]:
         analysis, cut_short = Analysis(source, self.config, keep_links=True), 0
@@ -73,7 +73,7 @@ class _Writing:
                     self._make_room()
         if cut_short:
             yield Report([f"left out: {counted(cut_short, 'step')} whose files end too early"], [])
-        yield report_on(analysis)
+        yield self._inputs.report_on(analysis)
 
     def flush(self) -> None:
         self._recorder.queue_steps()

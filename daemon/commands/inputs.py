@@ -13,14 +13,17 @@ import msgspec
 from ...exporters.manifest import Manifest
 from ...stream.store.problems import Damage
 from ..analysis import Analysis, find_captures
+from ..discovery.names import later_windows
 from ..discovery.not_found_message import none_found
 from ..discovery.own_output import MANIFEST, is_own_output
 from ..discovery.paths import OUTPUT, is_mac_metadata
 from ..discovery.skipped import Skipped
 from ..discovery.sources import Source
 from ..errors import CaptureError
+from ..reading.reader import Reading
 from ..system.disk import SCRATCH_PREFIX
 from ..system.process_pool import stream_in_order
+from ..system.processes import ProcessFinder
 from ..system.safe_text import describe, printable
 
 R = TypeVar("R")
@@ -49,12 +52,21 @@ def is_open(analysis: Analysis) -> bool:
     return time.time() - reading.modified_at < reading.config.quiet_seconds
 
 
-def report_on(analysis: Analysis, may_be_open: bool = True) -> Report:
-    """With `may_be_open`, the unfinished files of a window that is still open are no error."""
+def _is_running(reading: Reading) -> bool:
+    if not (reading.pid and reading.worker):
+        return False
+    return bool(ProcessFinder().find(reading.pid, reading.worker, reading.source.folder, reading.modified_at))
+
+
+def report_on(analysis: Analysis, may_be_open: bool) -> Report:
+    """The unfinished files of a window that is still open are no error.
+
+    A fresh copy of a crashed job looks the same. So without `may_be_open`, the job's process must be seen to run.
+    """
     assert analysis.manifest
     notes, problems = analysis.notes, analysis.manifest.problems
     if is_open(analysis):
-        if may_be_open:
+        if may_be_open or _is_running(analysis.reading):
             notes = analysis.reading.notes(final=False)
             problems = [each for each in problems if each.damage not in _UNFINISHED]
         notes = [*notes, "it has not ended and may still be written, so it is read only as far as its files go"]
@@ -70,6 +82,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.exit_status = 0
+        self._later_windows: set[Source] = set()
 
     def fail(self, text: str) -> None:
         say(f"error: {text}")
@@ -86,7 +99,12 @@ class Inputs:
             if not found:
                 self.fail(f"{path}: {none_found(path)}")
             sources |= {source.key: source for source in found}
+        self._later_windows |= later_windows(sources.values())
         return list(sources.values())
+
+    def report_on(self, analysis: Analysis) -> Report:
+        """A job that records window after window is expected to have one open."""
+        return report_on(analysis, may_be_open=analysis.reading.source in self._later_windows)
 
     def read(
         self,

@@ -16,7 +16,7 @@ from . import terminal
 PHASES = {"compute": "Compute", "communication": "Comm", "bubble": "Bubble", "free": "Free"}
 WATCH_SECONDS = 1
 NOTES_SHOWN = 5
-_STYLES = {"recording": "green", "hung": "red", "killed": "red", "overdue": "yellow"}
+_STYLES = {"recording": "green", "hung": "red", "killed": "red", "overdue": "red", "unknown": "yellow"}
 
 
 def show_status(client: Client, watch: bool) -> None:

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import socket
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -135,6 +137,14 @@ def test_a_window_that_is_still_open_is_no_failure(framework, share, tmp_path):
     for path in live.rglob("*"):
         os.utime(path, (1e9, 1e9))
     assert "error: " in run("diff", finished, live, status=1).stderr
+
+
+def test_a_first_window_is_open_only_while_its_process_runs(tmp_path):
+    (window,) = write_live_job(tmp_path, ONE_RANK, 0.6)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        window.rename(tmp_path / f"{socket.gethostname()}_{job.pid}_20260101000000000_ascend_ms")
+        assert "may still be written" in run("analyze", tmp_path).stderr
+    assert "bytes into a record" in run("analyze", tmp_path, status=1).stderr
 
 
 def test_the_time_between_a_devices_steps_is_named(tmp_path):

@@ -18,6 +18,7 @@ from stepwatch.exporters.writing.output import Options, Output
 from stepwatch.stream.columns import external_sort, table
 from stepwatch.stream.columns.rows import NEVER, NO_TIME
 from stepwatch.stream.simulator import Job
+from stepwatch.stream.step_ranges import StepRanges
 from support.commands import Results, stepwatch
 from support.communication import assert_same, edited, finished, flat, varied, written
 from support.engine import files_of, live, one_pass, simulated
@@ -191,8 +192,10 @@ def test_a_mesh_is_timed_on_its_first_plane_that_meets_a_peer():
 def test_options_choose_steps_level_and_indentation(engine):
     whole = tables(engine)
     assert [list(table) for table in whole] == [["step1", "step2", "step3", "step4"]] * 2
-    assert tables(engine, steps=((2, 3),)) == [{step: table[step] for step in ("step2", "step3")} for table in whole]
-    assert tables(engine, steps=((9, 9),)) == [{}, {}]
+    assert tables(engine, steps=StepRanges([(2, 3)])) == [
+        {step: table[step] for step in ("step2", "step3")} for table in whole
+    ]
+    assert tables(engine, steps=StepRanges([(9, 9)])) == [{}, {}]
     assert texts(engine, level=0) == []
     assert texts(engine, indent=True) == [msgspec.json.format(text) for text in texts(engine)]
 

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 from collections import Counter
 from dataclasses import replace
 from random import Random
@@ -226,10 +227,10 @@ def test_a_restart_keeps_the_baseline_unless_it_is_another_job(kernels, slowdown
     assert counted(series, [(number, 200, kernels) for number in range(30)], 50).monitor.detector.slowdown == slowdown
 
 
-def with_deeper_windows(folder, windows):
+def with_deeper_windows(folder, windows, first_ns=ONE_RANK.start_ns):
     """Each is a level, and its kernels' length."""
     for place, (level, kernel_ns, *faults) in enumerate(windows):
-        start_ns = ONE_RANK.start_ns + place * 60 * 10**9
+        start_ns = first_ns + place * 10**9
         job = replace(ONE_RANK, steps=12, level=level, kernel_ns=kernel_ns, start_ns=start_ns, faults=tuple(faults))
         write_job(folder, job)
 
@@ -237,9 +238,10 @@ def with_deeper_windows(folder, windows):
 def test_a_deeper_window_is_compared_only_with_its_like(tmp_path):
     windows = [(0, 200_000), (1, 300_000), (0, 200_000, Fault(4, 0, "slow", 2 * MS))]
     windows += [(1, 300_000, Fault(7, 0, "stall", 9 * MS))]
+    now_ns = time.time_ns() // 10**9 * 10**9  # the daemon counts only recent spikes
     with Daemon(tmp_path) as daemon:
         for count in range(1, len(windows) + 1):
-            with_deeper_windows(staged := tmp_path / f"staged{count}", windows[:count])
+            with_deeper_windows(staged := tmp_path / f"staged{count}", windows[:count], now_ns)
             (newest := max(staged.iterdir())).rename(daemon.root / newest.name)
             daemon.wait_for("steps_total", 12 * count)
         assert (daemon.total("spikes_total", phase="step"), daemon.total("regressions_total")) == (2, 0)

@@ -78,7 +78,7 @@ def survey(source: Source, config: Config, options: Options) -> Iterator[tuple[S
     with opened(source, config, Options(level=options.level)) as (analysis, output, layers):
         assert analysis.manifest
         reading, store, stretches = analysis.reading, output.store, Stretches(output)
-        report = report_on(analysis)
+        report = report_on(analysis, may_be_open=True)
         yield report._replace(notes=[])
         notes = report.notes
         if analysis.manifest.counts["incomplete_steps"]:
