@@ -12,7 +12,7 @@ from ..exporters.manifest import Manifest
 from ..stream.engine import Engine, Progress
 from ..stream.formats.registry import file_format_of
 from ..stream.results import Finished, Step
-from ..stream.spikes.explanation import spell
+from ..stream.wording import spell
 from .config import Config, ConfigError, step_ranges
 from .discovery.own_output import is_merged_trace
 from .discovery.paths import is_mac_metadata

@@ -81,7 +81,7 @@ class Pacer:
         return list(map(Append, times[lasts].tolist(), ((lasts + 1) * size).tolist()))
 
     def _device_slice(self, device: int, log: str, size: int, chunks: Iterable[bytes]) -> list[Append]:
-        """A full slice lands whole, after its last task. Records straddle slices, so their magic finds them."""
+        """A full slice is flushed whole, after its last task. Records straddle slices, so their magic finds them."""
         control = self._engine.prof and self._engine.prof.device_controls.get(device)
         if log == "ts_track" or not (control and control.clock):
             return []

@@ -14,7 +14,7 @@ from ._options import EXISTING, config_from, config_option, counter_mhz_option, 
     required=True,
     type=click.Path(dir_okay=False, readable=False, path_type=Path),
     metavar="FILE",
-    help="The trace, zipped if its name ends in .gz. The table of collectives goes beside it.",
+    help="The trace, gzipped if its name ends in .gz. The table of collectives goes beside it.",
 )
 @click.option("--steps", metavar="3,5-7", help="Only these steps.  [default: as many as fit]")
 @click.option(

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ...stream.results import Step
-from ...stream.spikes.explanation import counted
+from ...stream.wording import counted
 from ..reading.reader import Reading
 from ..system.safe_text import printable
 from . import terminal
@@ -97,7 +97,9 @@ def _print_steps(console: Console, reading: Reading, rows: Rows) -> None:
     for place, step in enumerate((*rows.first, *rows.last)):
         if place == ROWS_AT_EACH_END and rows.count > 2 * ROWS_AT_EACH_END:
             table.add_row("", "...")
-        number = ("all" if step.step is None else str(step.step)) + "*" * (not step.complete)
+        number = "all" if step.step is None else str(step.step)
+        if not step.complete:
+            number += "*"
         figures = {name: getattr(step, name) for name in _FIGURES}
         table.add_row("-" if step.device is None else str(step.device), number, *_cells(figures))
     if rows.count > 1:
@@ -111,7 +113,10 @@ def _print_steps(console: Console, reading: Reading, rows: Rows) -> None:
 
 
 def _cells(figures: dict[str, float | None]) -> list[str]:
-    return [
-        "-" if value is None else f"{value / 1e6:,.3f}" if name.endswith("_ns") else f"{value:,.0f}"
-        for name, value in figures.items()
-    ]
+    return [_cell(name, value) for name, value in figures.items()]
+
+
+def _cell(name: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value / 1e6:,.3f}" if name.endswith("_ns") else f"{value:,.0f}"

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ...stream.costs.comparison import Change, Comparison, Summary
 from ...stream.costs.totals import left_out_text
-from ...stream.spikes.explanation import counted, spell
+from ...stream.wording import counted, spell
 from ..system.safe_text import printable
 from . import terminal
 
@@ -80,7 +80,7 @@ def _headline(step: Change, per: str) -> str:
         for ns, noise in ((step.a_ns, step.a_noise_ns), (step.b_ns, step.b_noise_ns))
     )
     noise = {True: "beyond the noise", False: "within the noise", None: "noise unknown"}
-    change = f"{'+' * (step.change_ns > 0)}{spell(step.change_ns)}"
+    change = f"+{spell(step.change_ns)}" if step.change_ns > 0 else spell(step.change_ns)
     return f"{per.capitalize()} time: {a} in A, {b} in B: {change} ({_share(step)}), {noise[step.beyond_noise]}"
 
 
@@ -93,7 +93,10 @@ def _table(title: str, rows: Sequence[Change]) -> Table:
     in_ms = max(max(row.a_ns, row.b_ns) for row in rows) >= 10**6
     unit, scale = ("ms", 1e6) if in_ms else ("us", 1e3)
     table.add_column(title, overflow="fold")
-    for heading in (f"A {unit}", f"B {unit}", "Change", "%", "Noise A", "Noise B", *["Calls"] * has_calls, ""):
+    headings = [f"A {unit}", f"B {unit}", "Change", "%", "Noise A", "Noise B"]
+    if has_calls:
+        headings.append("Calls")
+    for heading in (*headings, ""):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
         calls = dict.fromkeys(f"{each or 0:,.1f}".removesuffix(".0") for each in (row.a_calls, row.b_calls))
@@ -103,8 +106,8 @@ def _table(title: str, rows: Sequence[Change]) -> Table:
             f"{row.change_ns / scale:+,.3f}",
             "gone" if row.a_calls and not row.b_calls else _share(row),
             *("?" if noise is None else f"{noise / scale:,.3f}" for noise in (row.a_noise_ns, row.b_noise_ns)),
-            *[" > ".join(calls)] * has_calls,
-            "noise" * (row.beyond_noise is False),
+            *([" > ".join(calls)] if has_calls else []),
+            "noise" if row.beyond_noise is False else "",
             style="dim" if row.beyond_noise is False else None,
         )
     return table

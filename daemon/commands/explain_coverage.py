@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ...exporters.series.api_views import View
 from ...stream.spikes.baseline import MIN_STEPS
-from ...stream.spikes.explanation import counted, listed
 from ...stream.spikes.monitor import Outcome
 from ...stream.step_ranges import StepRanges
+from ...stream.wording import counted, listed
 
 UNMARKED, EARLIER = "unmarked", "earlier"
 _WHY_NOT_JUDGED: dict[str, str] = {

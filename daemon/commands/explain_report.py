@@ -8,7 +8,7 @@ import click
 from ...exporters.series.api_views import View
 from ...stream.costs.advice import Advice
 from ...stream.spikes.baseline import STEP
-from ...stream.spikes.explanation import counted, spell
+from ...stream.wording import counted, spell
 from ..system.safe_text import printable
 
 

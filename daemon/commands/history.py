@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ...stream.spikes.explanation import counted
+from ...stream.wording import counted
 from ..analysis import Analysis
 from ..config import Config
 from ..discovery.names import window_order

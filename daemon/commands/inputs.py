@@ -23,7 +23,6 @@ from ..errors import CaptureError
 from ..reading.reader import Reading
 from ..system.disk import SCRATCH_PREFIX
 from ..system.process_pool import stream_in_order
-from ..system.processes import ProcessFinder
 from ..system.safe_text import describe, printable
 
 R = TypeVar("R")
@@ -53,6 +52,8 @@ def is_open(analysis: Analysis) -> bool:
 
 
 def _is_running(reading: Reading) -> bool:
+    from ..system.processes import ProcessFinder  # late, since most captures have ended
+
     if not (reading.pid and reading.worker):
         return False
     return bool(ProcessFinder().find(reading.pid, reading.worker, reading.source.folder, reading.modified_at))

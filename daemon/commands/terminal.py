@@ -1,3 +1,5 @@
+"""The console and the table style that the commands share."""
+
 from rich import box
 from rich.console import Console
 from rich.table import Table

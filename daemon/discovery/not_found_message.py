@@ -16,7 +16,7 @@ def none_found(path: Path) -> str:
     manifests = (Path(folder) for folder, _, files in os.walk(path) if MANIFEST in files)
     if any(is_own_output(folder, [MANIFEST]) for folder in islice(manifests, NAMES_SHOWN)):
         return "no capture found, only stepwatch's own output, which just diff, merge and explain read"
-    known = ", ".join(dict.fromkeys(form.example for form in FILE_FORMATS if form.makes_capture))
+    known = ", ".join(dict.fromkeys(each.example for each in FILE_FORMATS if each.makes_capture))
     return (
         f"no capture found. Looked for FRAMEWORK and PROF_* folders, Kineto traces, and {known}, "
         f"at any depth, following no symbolic links and skipping stepwatch's own output. Found {_found(path)}"

@@ -14,7 +14,7 @@ MAX_NAMED = 20  # links or files in one folder. A dataset may be made of many th
 _NO_DATA = "it holds no profiler data that stepwatch can read"
 _RANK_INFO = re.compile(r"profiler_info_[0-9]+\.json")
 _CAPTURE_PART = re.compile(rf"PROF_.*|FRAMEWORK|{OUTPUT}|.*trace.*\.json(\.gz)?", re.DOTALL)
-_OTHER_FILE = re.compile(r"\.(log|out|err|txt|md|py|sh|so|ya?ml|toml|jsonl?|ckpt|pth?|bin|idx|npy|safetensors)$")
+_OTHER_FILE = re.compile(r"\.(log|out|err|txt|md|py|sh|so|ya?ml|toml|jsonl|ckpt|pth?|bin|idx|npy|safetensors)$")
 _NUMBER = re.compile(r"[0-9]+")
 
 

@@ -218,12 +218,15 @@ def _loose_traces(folder: Path, files: list[str]) -> list[Source]:
 def _makes_capture(name: str) -> bool:
     if file := framework.FILE.fullmatch(name):
         return not (file["info"] or file["metadata"])
-    return bool((form := file_format_of(name)) and form.makes_capture)
+    return bool((file_format := file_format_of(name)) and file_format.makes_capture)
 
 
 def _has_raw_files(folder: Path) -> bool:
     with suppress(OSError):
-        return any(is_stream(name) or ((form := file_format_of(name)) and form.is_raw) for name in listing(folder)[1])
+        return any(
+            is_stream(name) or ((file_format := file_format_of(name)) and file_format.is_raw)
+            for name in listing(folder)[1]
+        )
     return False
 
 

@@ -1,4 +1,4 @@
-"""Tells a profiler's trace from other JSON by its first bytes: Kineto's files need have no fixed name."""
+"""Detects a profiler's trace among other JSON files by its first bytes, since Kineto's files may have any name."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _PROFILER = re.compile(rb'"(cpu_op|cuda_runtime|Ascend Hardware|Physic Stream Id
 
 
 def traces_among(folder: Path, files: list[str]) -> list[str]:
-    """Of a trace and its zipped copy, the plain one."""
+    """The names of the traces. If a trace has a gzipped copy, only the plain one counts."""
     named = set(filter(_NAME.fullmatch, files))
     candidates = sorted(name for name in named if not (is_zipped(name) and plain_name(name) in named))
     may_open = len(candidates) <= MAX_OPENED

@@ -42,7 +42,9 @@ def write_kernel_details(output: Output) -> Iterator[None]:
     detailed &= output.options.level > 0
     counters = list(dict.fromkeys(name for each in store.devices.values() for name in each.counters.names if detailed))
     has_steps, has_device = any(windows.values()), not mindspore or len(store.devices) > 1
-    header = ["Step ID" if mindspore else "Step Id"] * has_steps + ["Device_id"] * has_device
+    header = ["Step ID" if mindspore else "Step Id"] if has_steps else []
+    if has_device:
+        header.append("Device_id")
     header += [name.replace("Block Num", store.dialect.blocks) for name in (LEVEL1 if detailed else LEVEL0)]
     with output.open("kernel_details.csv") as file:
         file.write(cells(*header, *counters) + b"\r\n")
@@ -60,7 +62,11 @@ def write_kernel_details(output: Output) -> Iterator[None]:
                 rows, op_names, wait = (pick(each, chosen) for each in (rows, column_at(ops, "name", op, 0), wait))
                 if len(rows):
                     step = [_number(pick(numbers, chosen), -1, b""), b","] if has_steps else []
-                    parts = [*step, b"%d," % device * has_device, *_columns(store, rows, op_names, wait, detailed)]
+                    parts = [
+                        *step,
+                        b"%d," % device if has_device else b"",
+                        *_columns(store, rows, op_names, wait, detailed),
+                    ]
                     parts += [b",", _counter_cells(timeline.counters, rows, counters)] if counters else []
                     file.write(render(len(rows), *parts, b"\r\n"))
                 yield
@@ -83,7 +89,7 @@ def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: 
     def describe(op_type: int, core: int, detail: int, is_kernel: bool) -> tuple[bytes, bytes]:
         op_type, fields = (op_type, strings.fields(detail)) if detailed else (0, {})
         fields |= {key: f'"{fields[key]}"' for key in ("Input Shapes", "Output Shapes") if key in fields}
-        state = [fields.get("OP State", MISSING)] * detailed
+        state = [fields.get("OP State", MISSING)] if detailed else []
         before = cells(strings[op_type] or MISSING, *state, strings[core] if op_type or not is_kernel else MISSING)
         defaults = {"Block Num": 0, "Mix Block Num": 0 if is_kernel else MISSING}
         return before, cells(
@@ -91,7 +97,10 @@ def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: 
         )
 
     names = map_distinct(
-        lambda op, name: cells(f"{strings[op]}/" * bool(op) + strings[name]), object, op_names, rows["name"]
+        lambda op, name: cells(f"{strings[op]}/{strings[name]}" if op else strings[name]),
+        object,
+        op_names,
+        rows["name"],
     )
     before, after = map_distinct(
         describe, object, rows["op_type"], rows["type"], rows["detail"], flagged(rows, TaskFlag.KERNEL)

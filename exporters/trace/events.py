@@ -42,7 +42,9 @@ class Events:
             file.write(b'{"displayTimeUnit":"ns",' + base + b'"traceEvents":')
 
     def close(self) -> None:
-        self._file.write(b"[" * (self._separator == b"[") + (b"]\n" if self._vendor else b"]}\n"))
+        if self._separator == b"[":  # no event has opened the array
+            self._file.write(b"[")
+        self._file.write(b"]\n" if self._vendor else b"]}\n")
 
     def write(self, count: int, *parts: Part) -> None:
         """So many events, each made of the parts."""
@@ -133,7 +135,9 @@ class Process:
         describe = self.events.describe
         if (thread, lane) not in self._tids:
             tid = self._tids[thread, lane] = self.events.extra_thread() if lane else thread
-            name = title.replace("{}", str(thread % FIRST_EXTRA_THREAD)) + f" ({lane + 1})" * bool(lane)
+            name = title.replace("{}", str(thread % FIRST_EXTRA_THREAD))
+            if lane:
+                name += f" ({lane + 1})"
             describe("thread_name", self.pid, tid, name=name)
             describe("thread_sort_index", self.pid, tid, sort_index=thread)
         return self._tids[thread, lane]

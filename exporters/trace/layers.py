@@ -35,7 +35,9 @@ class Layers:
         self._is_aligned = self._clock.dated or store.has_one_clock
         self._first_op = min(table.extent()[0] for table in (store.ops, store.queue_ops, store.frames))
         dated = [store.cpu_kernels, store.annotations, *(timeline.tasks for timeline in store.devices.values())]
-        firsts = [table.extent()[0] for table in dated] + [self._first_op] * self._is_aligned
+        firsts = [table.extent()[0] for table in dated]
+        if self._is_aligned:
+            firsts.append(self._first_op)
         self._first = min(*firsts, engine.call_extent[0])
         self._shift = 0 if self._is_aligned else (self._first if self._first < NEVER else 0) - self._first_op
         extents = [*(table.extent() for table in dated), engine.call_extent]
@@ -78,7 +80,8 @@ class Layers:
 
         scope_layer, hosts = process("Scope Layer", ""), Hosts(None, None)
         if "host" in shown:
-            label = "CPU" + ", not aligned with the other layers" * (not self._is_aligned and self._first < NEVER)
+            is_apart = not self._is_aligned and self._first < NEVER
+            label = "CPU, not aligned with the other layers" if is_apart else "CPU"
             framework, cann = process("MindSpore", label), process("CANN", "CPU")
             yield from self._host(framework, process("CPU OP", "CPU"), cann, scope_layer, part.host)
             hosts = Hosts(cann if level and store.call_count else None, framework if self._is_aligned else None)

@@ -36,4 +36,5 @@ def memory_layer(store: Store, process: Process) -> Iterator[None]:
 
 def _draw(process: Process, name: str, device: int, rows: Array, total: str) -> None:
     known = rows[total] >= 0
-    process.counters(f"NPU {device} " * (device >= 0) + name, rows["start"][known], "MB", rows[total][known] / MB)
+    title = f"NPU {device} {name}" if device >= 0 else name
+    process.counters(title, rows["start"][known], "MB", rows[total][known] / MB)

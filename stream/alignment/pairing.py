@@ -68,13 +68,13 @@ def guess(ours: Array, theirs: Array, are_marked: bool, max_skew: int | None, le
     hints = np.where(alive, trials["same_names"].astype(int) + trials["same_steps"], -1)
     chosen = np.lexsort((misfit, -trials["count"], -hints))[0]
     same_pairs = ((partners == partners[chosen]) & (partners >= 0)).sum(axis=1)
-    rivals, offsets = alive & (2 * same_pairs < trials["count"]), trials["offset"]
-    is_told_apart = is_in_step or (hints[rivals] < hints[chosen]).all()
+    alternatives, offsets = alive & (2 * same_pairs < trials["count"]), trials["offset"]
+    is_told_apart = is_in_step or (hints[alternatives] < hints[chosen]).all()
     if trials["share"][chosen] < least_share or not is_told_apart:
         return None
     # Counters in names restart with the window, so they do not rule out what the clocks themselves suggest.
-    rivals &= (hints == hints[chosen]) | (np.abs(offsets) <= abs(offsets[chosen]))
-    doubt = np.abs(offsets[rivals] - offsets[chosen]).max(initial=0)
+    alternatives &= (hints == hints[chosen]) | (np.abs(offsets) <= abs(offsets[chosen]))
+    doubt = np.abs(offsets[alternatives] - offsets[chosen]).max(initial=0)
     return Guess(int(offsets[chosen]), int(places[len(places) // 2]), int(doubt), bool(is_in_step))
 
 

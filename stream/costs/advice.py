@@ -9,7 +9,7 @@ import msgspec
 
 from ..spikes.baseline import STEP
 from ..spikes.breakdown import Cause
-from ..spikes.explanation import spell
+from ..wording import spell
 from .pipeline import Pipeline, Shape, pipeline_of
 from .totals import BETWEEN, DATA_WAIT, OVERLAPPED, Kind, Rank, Totals, left_out_text, titles
 from .waste import GET_NEXT, QUEUED, SMALL_BYTES
@@ -220,13 +220,13 @@ def _little_overlap(totals: Totals) -> Point | None:
     exposed, hidden = totals.mean(Kind.PHASE, "communication"), totals.mean(Kind.ASIDE, OVERLAPPED)
     if OVERLAPPED not in totals.sums[Kind.ASIDE] or hidden >= WELL_HIDDEN_SHARE * (exposed + hidden):
         return None
-    room = totals.mean(Kind.PHASE, "compute") - hidden
+    spare_compute = totals.mean(Kind.PHASE, "compute") - hidden
     evidence = [f"{spell(exposed)} of communication ran with no compute beside it, and {spell(hidden)} under compute."]
     if types := totals.means(Kind.COLLECTIVE):
         evidence.append(f"Collectives, with their waits for peers: {_listed(types)}.")
     remedy = "Start collectives earlier so that they run under compute, as by reducing gradients during backward."
-    if room < exposed:
-        evidence.append(f"There is only {spell(room)} more compute to hide it under.")
+    if spare_compute < exposed:
+        evidence.append(f"There is only {spell(spare_compute)} more compute to hide it under.")
         remedy += " The rest takes less traffic, a faster link, or peers that arrive together."
     return Point(
         kind="little_overlap",

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from ..spikes.baseline import STEP
-from ..spikes.explanation import spell
 from ..store.op_types import OTHER
+from ..wording import spell
 from .totals import BETWEEN, MAX_NAMES, Kind, Rank, Totals, titles
 
 SAME_WORK_SHARE = 0.05  # by which the kernel counts of two captures without marks may differ

@@ -1,4 +1,4 @@
-"""Links for what keeps none: a capture without marks, or a huge step. They come in pieces that fit in memory."""
+"""A capture without marks, or a huge step, keeps no links. This reads them in pieces that fit in memory."""
 
 from collections.abc import Iterable, Iterator
 
@@ -31,7 +31,8 @@ def pieces_of(engine: Engine, finished: Finished, place: int) -> Iterator[Links]
 def _on_device(store: Store, timeline: Timeline, low: int, high: int, offset: int) -> Iterator[Links]:
     """Work belongs to the piece that it starts in, which lasts until that work has ended."""
     with_host, start = store.is_aligned(timeline), low + offset
-    for first, last in slices(low, high, timeline.tasks, timeline.collectives, *[store.ops] * with_host):
+    host_tables = [store.ops] if with_host else []
+    for first, last in slices(low, high, timeline.tasks, timeline.collectives, *host_tables):
         tasks, collectives = timeline.tasks.starting(first, last), timeline.collectives.starting(first, last)
         kernels = pick(tasks, flagged(tasks, TaskFlag.KERNEL))
         rows = join((link_rows(store, kernels, 0), link_rows(store, collectives, TaskFlag.COLLECTIVE)), LINK)

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from ..results import Finished, Links, Step
 from ..spikes.baseline import STEP
-from ..spikes.explanation import listed
 from ..store.op_types import OTHER
+from ..wording import listed
 
 MAX_NAMES = 4000  # of one kind on one rank; any more count as `other`
 BETWEEN = "between steps"

@@ -6,8 +6,8 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from ..columns.rows import MILLISECOND, SECOND
 from ..results import PHASES, Links
+from ..wording import spell
 from .baseline import STEP, Figures
 from .breakdown import Breakdown, Cause, Gaps, gaps
 
@@ -53,22 +53,6 @@ class Explanation(msgspec.Struct):
     gaps: list[Gap]
 
 
-def spell(ns: float) -> str:
-    if abs(ns) >= SECOND:
-        return f"{ns / SECOND:.2f} s"
-    digits = 1 if abs(ns) >= MILLISECOND else 3
-    return f"{ns / MILLISECOND:.{digits}f} ms"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    text = ", ".join(names[:most])
-    return f"{text} and {len(names) - most:,} more" if len(names) > most else text
-
-
 def explain(figures: Figures, normal: Figures, links: Links | None, usual: Sequence[Breakdown]) -> Explanation:
     grew = {name: figures[name] - normal[name] for name in (*PHASES, STEP) if name in figures and name in normal}
     phases = sorted(grew.keys() - {STEP}, key=grew.__getitem__, reverse=True) or [STEP]
@@ -83,7 +67,9 @@ def explain(figures: Figures, normal: Figures, links: Links | None, usual: Seque
         cause = _cause(phase, found["host" if phase == STEP else phase], longest)
         lines.append(f"{_TITLES[phase]} grew by {spell(grew[phase])}, to {spell(figures[phase])}{cause}")
     # While the device is the slow one, the host's ranges only wait for it.
-    parts = [phase for phase in phases if phase != STEP] + ["host"] * (STEP in phases or "free" in phases)
+    parts = [phase for phase in phases if phase != STEP]
+    if STEP in phases or "free" in phases:
+        parts.append("host")
     growth = [each for part in parts for each in found[part]]
     lines += [
         f"{_PREFIXES[each.part]} {each.name}: +{spell(each.grew_ns)} (normally {spell(each.normal_ns)})"
@@ -104,9 +90,9 @@ def _growth(part: str, own: Breakdown, usual: Sequence[Breakdown], floor: float)
     )
     grown = sorted((each for each in candidates if each.grew_ns > floor), key=lambda each: -each.grew_ns)
     if part == "host" and grown:
-        # The ranges around the guilty one grew as much. It is the one that is shortest.
-        guilty = min((each for each in grown if each.grew_ns >= 0.8 * grown[0].grew_ns), key=lambda each: each.ns)
-        grown = [guilty, *(each for each in grown if each is not guilty)]
+        # The ranges around the slow one grew as much as it did, so it is the shortest of them.
+        slow = min((each for each in grown if each.grew_ns >= 0.8 * grown[0].grew_ns), key=lambda each: each.ns)
+        grown = [slow, *(each for each in grown if each is not slow)]
     return grown[:MOST_NAMED]
 
 

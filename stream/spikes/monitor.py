@@ -7,10 +7,11 @@ from itertools import count
 from typing import NamedTuple
 
 from ..results import Finished, Step, link_bytes
+from ..wording import spell
 from .baseline import STEP, Figures, figures_of
 from .breakdown import Breakdown
 from .detector import Detector, Verdict
-from .explanation import Explanation, explain, spell
+from .explanation import Explanation, explain
 from .onset import Onset
 
 MAX_BYTES = 10 << 20  # of links, host ranges and their names

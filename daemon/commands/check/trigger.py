@@ -32,7 +32,7 @@ def check_trigger(settings: TriggerSettings, roots: list[Path]) -> Iterator[Find
     elif not _can_keep_owner(file.status, settings.file.parent.stat()):
         yield Finding("error", f"{name}: its owner cannot be kept", file.fix_for_rights)
     else:
-        yield Finding("ok", f"{name} has {form.framework}'s form, and can be replaced")
+        yield Finding("ok", f"{name} has {form.framework}'s format, and can be replaced")
     if form.output and not any(map(Path(form.output).resolve().is_relative_to, roots)):
         yield Finding("error", f"{name}: its windows go to {form.output}, which is not watched", "add that to watch")
     if not (form.output or settings.run):

@@ -182,7 +182,7 @@ class Window:
         )
         if len(self._recordings) > 2 and any(link.group in self._unsure for link in self._links):
             self.notes.append(
-                "some groups have no full name, so their ranks were told by how well their collectives fit"
+                "some groups have no full name, so their ranks were identified by how well their collectives fit"
             )
 
 

@@ -21,7 +21,7 @@ from ....exporters.trace.parts import Stretches, TimeRange
 from ....exporters.writing.output import Output
 from ....stream.columns.rows import MILLISECOND
 from ....stream.formats.common.unzip import is_zipped, plain_name
-from ....stream.spikes.explanation import listed
+from ....stream.wording import listed
 from ...config import Config, ConfigError
 from ...discovery.paths import is_input
 from ...discovery.sources import Source, require_outside_captures
@@ -139,12 +139,12 @@ class _Merge:
         return summaries
 
     def _write(self, choice: Choice, base: int | None, path: Path, file: IO[bytes]) -> int:
-        """Returns the size before any zipping."""
+        """Returns the size before any gzipping."""
         recordings = sorted((each for window in choice.windows for each in window), key=rank_order)
         floor, places = self._config.command_min_free_mb, _places(recordings)
-        with ExitStack() as zipping:
+        with ExitStack() as stack:
             if is_zipped(path.name):
-                file = cast(IO[bytes], zipping.enter_context(gzip.GzipFile("", "wb", GZIP_LEVEL, file, mtime=0)))
+                file = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", GZIP_LEVEL, file, mtime=0)))
             trace = MergedTrace(file, base, max(len(each.survey.devices) for each in recordings))
             by_source = {each.survey.source: each for each in recordings}
 

@@ -120,7 +120,7 @@ def near(numbers: Array, options: Options) -> Array:
 def _collectives(output: Output, layers: Layers, options: Options, notes: list[str]) -> Collectives:
     strings, parts = output.store.strings, []
     for member, device in enumerate(sorted(output.store.devices)):
-        steps, room = output.steps(device), MAX_COLLECTIVES
+        steps, remaining = output.steps(device), MAX_COLLECTIVES
         for batch in layers.collectives(device):
             rows = convert(batch, ROW)
             rows["member"], rows["kind"] = member, batch["op_type"]
@@ -129,8 +129,8 @@ def _collectives(output: Output, layers: Layers, options: Options, notes: list[s
             step[rows["start"] > steps["end"].max(initial=NO_TIME)] = -1
             rows["step"] = column_at(steps, "number", step, -1)
             rows = pick(rows, near(rows["step"], options)) if len(steps) else rows
-            parts.append(rows[:room])
-            if (room := room - len(rows)) < 0:
+            parts.append(rows[:remaining])
+            if (remaining := remaining - len(rows)) < 0:
                 notes.append(
                     f"only the first {MAX_COLLECTIVES:,} collectives are matched: name later steps with --steps"
                 )
@@ -141,7 +141,7 @@ def _collectives(output: Output, layers: Layers, options: Options, notes: list[s
     for column, own in zip(TEXT_COLUMNS, np.split(places, len(TEXT_COLUMNS)), strict=True):
         rows[column] = own
     for group in np.unique(rows["group"]).tolist() if not output.store.dialect.is_gpu else ():
-        # A database names its groups, where the other forms have the hash of the name.
+        # A database names its groups, where the other formats have the hash of the name.
         if texts[group] and not texts[group].isdecimal():
             texts[group] = str(name_hash(texts[group]))
     return Collectives(rows, texts)

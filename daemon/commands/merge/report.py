@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from ....exporters.merged.summary import RankSummary
-from ....stream.spikes.explanation import listed
+from ....stream.wording import listed
 from ...system.safe_text import printable
 from ..inputs import say
 

@@ -32,7 +32,10 @@ def rank_order(recording: Recording) -> tuple[bool, int, str, str]:
 
 
 def windows_of(recordings: Sequence[Recording], max_skew: int) -> list[list[Recording]]:
-    """By time, those without a date last. Each is in order of rank. This also gives the recordings their names."""
+    """Groups them into windows, by time and with the undated last. A window is in order of rank.
+
+    This also gives the recordings their names.
+    """
     by_time = sorted(recordings, key=lambda each: (not each.survey.is_dated, each.survey.extent))
     _name(by_time)
     windows: list[_Window] = []
@@ -78,8 +81,8 @@ class _Window:
 
 
 def _name(by_time: Sequence[Recording]) -> None:
-    """By rank, with as much of the rest as it takes to tell two processes apart."""
-    _refuse_rivals(by_time)
+    """Names each by its rank, with as much of the rest as it takes to tell two processes apart."""
+    _refuse_simultaneous(by_time)
     series: dict[tuple[object, ...], list[list[Recording]]] = {}
     for recording in by_time:
         survey = recording.survey
@@ -113,12 +116,12 @@ def _names(survey: Survey, width: int) -> list[str]:
     place = " ".join(filter(None, (survey.worker, *(f"device {each}" for each in survey.devices[:1]))))
     capture, path = text_of(survey.source.name), text_of(survey.source.key)
     if survey.rank is None:
-        return [place] * bool(survey.worker) + [capture, path]
+        return [place, capture, path] if survey.worker else [capture, path]
     rank = f"rank {survey.rank:0{width}}"
     return [rank, *(f"{rank} ({each})" for each in (survey.run, place, capture, path) if each)]
 
 
-def _refuse_rivals(by_time: Sequence[Recording]) -> None:
+def _refuse_simultaneous(by_time: Sequence[Recording]) -> None:
     """Two jobs at once have the same ranks, groups and steps, and nothing says which captures go together."""
     latest: dict[int, Survey] = {}
     for survey in (each.survey for each in by_time):

@@ -50,7 +50,7 @@ def _write_file(output: Output, number: int, members: Members) -> Iterator[None]
 def _pieces(output: Output, members: Members) -> Iterator[bytes]:
     yield b"{"
     for place, (key, value) in enumerate(members):
-        yield b"," * bool(place) + output.encode(key) + b":"
+        yield (b"," if place else b"") + output.encode(key) + b":"
         yield from _pieces(output, value) if isinstance(value, Iterator) else (output.encode(value),)
     yield b"}"
 
