@@ -28,7 +28,7 @@ def test_an_opened_analysis_keeps_its_store_until_the_exit(tmp_path):
         steps = list(analysis)
         (timeline,) = analysis.reading.engine.store.devices.values()
         assert sum(map(len, timeline.tasks.blocks())) >= sum(step.kernels for step in steps) > 0
-    with pytest.raises(ValueError, match="closed file"):
+    with pytest.raises(ValueError, match="closed"):
         timeline.tasks.read(0, 1)
 
 

@@ -44,7 +44,8 @@ def test_real_exports(perfetto, captures, name, tmp_path):
 
 def test_each_part_of_a_split_trace(perfetto, tmp_path):
     capture, _ = write_rank(Job(framework="torch", level=1, run_ahead=1), tmp_path / "run")
-    results = Results.of(capture, tmp_path / "out", "--max-trace-mb", "0.01")
+    step_mb = Results.of(capture, tmp_path / "whole").trace_path.stat().st_size / 4e6
+    results = Results.of(capture, tmp_path / "out", "--max-trace-mb", 1.5 * step_mb)
     parts = sorted(results.trace_path.parent.glob("trace_view*"))
     for results.trace_path in parts:
         assert_loads_whole(perfetto, results)

@@ -43,6 +43,7 @@ class _Matrix:
     def entries(self, operators: Iterator[Operator]) -> Members:
         """A middle needs all the uses in order, and with no step marks those are a whole job's."""
         series: dict[tuple[str, str, str], _Series] = {}
+        self._scratch().truncate(0)  # a scratch file can only be appended to
         uses, waiting, intern = Sorter(self._scratch, _USE, "order"), [], self._strings.intern
         for operator in operators:
             kind, name = self._type(operator.name), intern(operator.name)
