@@ -11,7 +11,7 @@ from typing import Self
 from ..exporters.manifest import Manifest
 from ..stream.engine import Engine, Progress
 from ..stream.formats.registry import file_format_of
-from ..stream.results import Finished, Step
+from ..stream.results import Finished, MarkSource, Step
 from ..stream.wording import spell
 from .config import Config, ConfigError, step_ranges
 from .discovery.own_output import is_merged_trace
@@ -126,7 +126,7 @@ def _time_between_steps(engine: Engine) -> Iterator[str]:
     """A device's own marks do not cover all of its time, so its steps are shorter here than in `explain`."""
     total = count = 0
     for steps in engine.steps.values():
-        for rows in steps.table.blocks() if steps.on_device else ():
+        for rows in steps.table.blocks() if steps.source == MarkSource.DEVICE else ():
             gaps = (rows["start"][1:] - rows["end"][:-1])[rows["number"][1:] == rows["number"][:-1] + 1]
             total, count = total + int(gaps.sum()), count + len(gaps)
     if count and total // count >= 1000:

@@ -1,12 +1,13 @@
 """One capture, from bytes to steps. Live and offline differ only in when they call it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TypeAlias
 
 import msgspec
 
 from .columns.rows import NEVER
-from .columns.scratch import Spool
+from .columns.scratch import Discarded, Spool
 from .formats import registry
 from .formats.framework import reader as framework
 from .formats.framework.reader import FrameworkReader
@@ -15,13 +16,15 @@ from .formats.importing.sort_and_link import publish
 from .formats.msprof import reader as msprof
 from .formats.msprof.control import Info
 from .formats.msprof.reader import ProfReader
-from .results import Finished, Tally
-from .steps.builder import Steps
+from .results import Finished, MarkSource, Step, Tally
+from .steps.builder import StepBuilder
 from .steps.unmarked import RunningTally, device_span, host_span
 from .store.classifier import Classifier
 from .store.store import Store
+from .waiting import Delayed
 
 FORMATS = *framework.FORMATS, *msprof.FORMATS, *dict.fromkeys(form.name for form in registry.FILE_FORMATS), "control"
+METADATA_SECONDS = 2.0  # how long after the device's last bytes the metadata is awaited
 
 # None follows each batch of work, so that the caller can turn to something else.
 Progress: TypeAlias = Iterator[Finished | Tally | None]
@@ -48,9 +51,10 @@ class Engine:
         self.imports = Imports(self.store, access)
         self.framework = FrameworkReader(self.store, self.settings.counter_mhz)
         self.prof: ProfReader | None = None
-        self.steps: dict[int | None, Steps] = {}
+        self.steps: dict[int | None, StepBuilder] = {}
         self.incomplete_steps = 0
         self._tallies: dict[int, RunningTally] = {}
+        self._long_stopping = Delayed(METADATA_SECONDS)
 
     @property
     def ended(self) -> bool:
@@ -70,7 +74,21 @@ class Engine:
         """Something came long after its time. Only a new engine, fed from the start, gives the right results."""
         host_only = self.steps.get(None)
         devices_came_late = bool(host_only and len(host_only.table) and self.store.devices)
-        return devices_came_late or self.framework.came_late or bool(self.prof and self.prof.came_late)
+        parts = self.framework, self.prof, *self.store.devices.values()
+        return devices_came_late or any(part and part.came_late for part in parts)
+
+    @property
+    def awaits_files(self) -> bool:
+        """Whether a file that must exist is absent or short, as while a capture is being copied."""
+        if self.imports.holds_steps:
+            return False
+        info = self.framework.info
+        if info and info.records("NPU") and self.prof is None:
+            return True
+        # On a CPU target MindSpore writes neither op_range nor profiler_info.
+        if info and info.records("CPU") and self.framework.ops is None:
+            return True
+        return bool(self.prof and self.prof.awaits_files)
 
     @property
     def host_info(self) -> Info | None:
@@ -84,12 +102,17 @@ class Engine:
         if self.prof and self.prof.expects_devices:
             return [*sorted(self.store.devices.keys() | self.prof.due_devices())]
         if self.imports.holds_steps:
-            return [*self.steps]
+            return [*self.steps] or [*dict.fromkeys(step.device for step in self._stated_steps)]
         return [None]
 
     @property
     def step_count(self) -> int:
-        return sum(len(steps.table) for steps in self.steps.values())
+        return sum(len(steps.table) for steps in self.steps.values()) + len(self._stated_steps)
+
+    @property
+    def _stated_steps(self) -> list[Step]:
+        """From a table of totals, in a capture that has nothing better."""
+        return [] if self.store.devices or len(self.store.marks) else self.imports.staging.stated_steps
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -133,50 +156,70 @@ class Engine:
         self.refresh(final)
         yield from self.framework.poll(self.prof.host_control if self.prof else None, now, final)
         if self.prof:
-            yield from self.prof.poll(now, final)
+            yield from self.prof.poll(now, final, hold_devices=not final and self._awaits_layout(now))
         store = self.store
         if final:
             yield from self._import()
         elif self.imports.holds_steps:
             return
-        if not store.devices:
-            if final or (self.framework.settled and not (self.prof and self.prof.expects_devices)):
-                yield from self._close(None, final)
-            return
-        for device, timeline in sorted(store.devices.items()):
-            # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
-            has_marks = store.is_aligned(timeline) and timeline.was_recording(*store.marks.extent())
+        if stated := self._stated_steps:
+            self.incomplete_steps += sum(not step.complete for step in stated)
+            yield from (Finished(step, None, is_first=place == 0) for place, step in enumerate(stated))
+        elif not store.devices:
+            info = self.framework.info
+            expects_devices = self.prof.expects_devices if self.prof else bool(info and info.records("NPU"))
+            if final or (self.framework.settled and not expects_devices):
+                yield from self._close(None, MarkSource.PROFILER, final)
+        for device in sorted(store.devices):
+            yield from self._advance_device(device, now, final)
+
+    def _advance_device(self, device: int, now: float | None, final: bool) -> Progress:
+        store, timeline = self.store, self.store.devices[device]
+        # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
+        if store.is_aligned(timeline) and timeline.was_recording(*store.marks.extent()):
             # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
-            if has_marks and (final or self.framework.settled or self.framework.name == "mindspore"):
-                yield from self._close(device, final)
-            elif not has_marks:
-                if store.whole_until == NEVER and not (self.imports.holds_steps and len(timeline.marks)):
-                    yield self._tallies.setdefault(device, RunningTally(device, timeline)).advance(now, final)
-                if final:
-                    yield from self._close(device, final, on_device=True)
+            if final or self.framework.settled or self.framework.name == "mindspore":
+                yield from self._close(device, MarkSource.PROFILER, final)
+            return
+        if store.whole_until == NEVER and not (self.imports.holds_steps and len(timeline.marks)):
+            if device not in self._tallies:
+                self._tallies[device] = RunningTally(store, device)
+            yield self._tallies[device].advance(now, final)
+        # The device's step trace lands at stop.
+        if final:
+            yield from self._close(device, MarkSource.DEVICE, final)
+
+    def _awaits_layout(self, now: float | None) -> bool:
+        """A short window's device data lands just before the metadata that says which of its sends are bubble."""
+        if self.framework.name != "torch_npu" or self.framework.knows_layout or not self.prof:
+            return False
+        is_stopping = self.prof.has_transfers and any(each.ended for each in self.prof.device_controls.values())
+        if now is not None:
+            self._long_stopping.observe(now, is_stopping)
+        return is_stopping and not self._long_stopping.value
 
     def _import(self) -> Progress:
         imports, staging = self.imports, self.imports.staging
         while imports.has_unread_exports:
             yield from imports.finish(self.prof, raw=False)
-        yield from imports.finish(self.prof, raw=True)
+        with suppress(Discarded):  # steps do not need what the late raw files add
+            yield from imports.finish(self.prof, raw=True)
         yield from publish(staging, self.store)
         imports.report_dropped()
         self.framework.name = self.framework.name or staging.framework
         self.framework.rank = staging.rank if self.framework.rank is None else self.framework.rank
 
-    def _close(self, device: int | None, final: bool, on_device: bool = False) -> Progress:
-        store, timeline = self.store, None if device is None else self.store.devices[device]
-        if device not in self.steps:
-            self.steps[device] = Steps(store, device, timeline, self.settings.keep_links)
-        for batch in self.steps[device].close(final, on_device):
+    def _close(self, device: int | None, source: MarkSource, final: bool) -> Progress:
+        store = self.store
+        if device not in self.steps or self.steps[device].source != source:
+            timeline = None if device is None else store.devices[device]
+            self.steps[device] = StepBuilder(store, device, timeline, source, self.settings.keep_links)
+        for batch in self.steps[device].close(final):
             self.incomplete_steps += sum(not finished.step.complete for finished in batch)
             yield from batch
             yield None
-        if final and not len(timeline.marks if timeline and on_device else store.marks):
+        if final and not len(self.steps[device].marks):
             calls = self.call_extent
-            span = (
-                host_span(store, calls) if device is None else device_span(store, device, store.devices[device], calls)
-            )
+            span = host_span(store, calls) if device is None else device_span(store, device, calls)
             self.incomplete_steps += bool(span and not span.complete)
             yield Finished(span) if span else None

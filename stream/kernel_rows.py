@@ -6,7 +6,9 @@ import numpy as np
 
 from .columns.rows import NEVER, NO_TIME, UNSET, Array, TaskFlag, column_at, columns, convert, flagged, pick
 from .engine import Engine
-from .steps.builder import STEP, Steps
+from .results import MarkSource
+from .steps.builder import STEP, StepBuilder
+from .steps.step_links import link_flags, types_of_links
 from .steps.task_assignment import asking_marks
 from .store.launch_origins import Origins, launching_ops, mark_at, origins
 from .store.store import Store, Timeline
@@ -46,17 +48,18 @@ def kernels(engine: Engine, device: int, first_step: int = 0) -> Iterator[Array]
             if (wanted := (place >= first_step) | ((place < 0) & with_rest)).any():
                 found = _linked(store, pick(rows, wanted), Origins(known.time[wanted], known.thread[wanted]))
                 _put_in_steps(found, place[wanted], timeline, steps)
-                found["flags"] &= ~np.uint16(TaskFlag.COLLECTIVE)
+                found["flags"] = link_flags(found, is_collective=table is timeline.collectives)
                 if table is timeline.collectives:
-                    found["flags"] |= TaskFlag.COLLECTIVE
                     # On Ascend a collective spans several streams.
                     found["stream"] = found["stream"] if store.dialect.is_gpu else UNSET
+                else:
+                    found["op_type"] = types_of_links(store, found)
                 yield found
 
 
-def _places(store: Store, timeline: Timeline, steps: Steps, rows: Array, known: Origins) -> Array:
+def _places(store: Store, timeline: Timeline, steps: StepBuilder, rows: Array, known: Origins) -> Array:
     """A step's place in its table is its mark's index."""
-    if steps.on_device:
+    if steps.source == MarkSource.DEVICE:
         marks = timeline.marks.containing(rows["start"])
         return column_at(marks, "index", mark_at(marks, rows["start"]), -1)
     place = asking_marks(store, rows, known)
@@ -82,7 +85,7 @@ def _linked(store: Store, rows: Array, known: Origins) -> Array:
     return found
 
 
-def _put_in_steps(found: Array, place: Array, timeline: Timeline, steps: Steps | None) -> None:
+def _put_in_steps(found: Array, place: Array, timeline: Timeline, steps: StepBuilder | None) -> None:
     first = int(place[place >= 0].min(initial=NEVER))
     own = steps.table.read(first, int(place.max()) + 1) if steps and first != NEVER else np.zeros(0, STEP)
     place = np.where(place >= 0, place - first, -1)

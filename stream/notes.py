@@ -2,8 +2,8 @@
 
 from .engine import Engine
 from .formats.legacy.notes import legacy_notes
-from .steps.builder import NO_CLOCK
-from .store.op_types import name_hash
+from .steps.completeness import NO_CLOCK
+from .store.store import Store
 
 _SWITCHES = {
     "2.3": "set host_stack=True in Profiler()",
@@ -42,20 +42,16 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
     elif len(store.ops) and not len(store.marks):
         found.append("op_range has no ProfilerStep marks: give the profiler a schedule, and call its step()")
     found += [
-        f"device {device} has no task log, so its steps have no phases"
+        f"device {device} has {_no_tasks(store, device)}, so its steps have no phases"
         for device, timeline in sorted(store.devices.items())
         if not len(timeline.tasks) and not old
     ]
-    groups = engine.framework.metadata.parallel_group_info if engine.framework.metadata else {}
-    bubbling = {store.strings[group] for timeline in store.devices.values() for group in timeline.pipeline_groups}
-    found += [
-        f"sends in {key} count as bubble, but it is a {group.group_name} group: add it to not_pipeline_groups"
-        for key, group in groups.items()
-        if bubbling
-        and not group.group_name.startswith("pp")
-        and {str(name_hash(key)), str(name_hash(key))[-3:]} & bubbling
-    ]
-    return found
+    return found + store.notes + engine.imports.staging.notes
+
+
+def _no_tasks(store: Store, device: int) -> str:
+    is_damaged = any(f"device_{device}/" in problem.file for problem in store.problems.listed())
+    return "no task that could be read" if is_damaged else "no task log"
 
 
 def _awaited(engine: Engine, framework: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """What the engine finds out."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
@@ -25,11 +26,19 @@ class Links(NamedTuple):
     name_bytes: int = 0  # its share of those, which the steps of one batch have in common
 
 
+class MarkSource(StrEnum):
+    """Where a device's steps come from. It has one source."""
+
+    PROFILER = "profiler"  # the framework's ProfilerStep ranges
+    DEVICE = "device"  # the device's step trace, or a table's step ids
+
+
 class Step(msgspec.Struct, kw_only=True):
     """One training iteration on one device. What is unknown is None, and `missing` says why."""
 
     device: int | None = None
     step: int | None = None  # None: the whole of a capture that has no marks
+    marks: str | None = None  # a MarkSource
     start_ns: int | None = None
     duration_ns: int | None = None
     compute_ns: int | None = None

@@ -131,7 +131,7 @@ def _match_kernels(new: pa.Table, old: pa.Table) -> Array:
     return Keyed(_kernel_hashes(old), np.arange(len(old))).earliest(_kernel_hashes(new), np.zeros(len(new), np.int64))
 
 
-_OF_STEPS = {name: kind for name, kind in STEP_TYPES.items() if name != "cut_short"}
+_OF_STEPS = {name: kind for name, kind in STEP_TYPES.items() if name not in ("cut_short", "marks")}
 _OF_STEPS |= {"first_in_window": bool, "framework": str}
 _TELLING = ["duration_ns", "compute_ns", "device", "rank", "stage"]
 KINDS = {

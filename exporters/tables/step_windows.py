@@ -6,6 +6,7 @@ import numpy as np
 
 from ...stream.columns.rows import NEVER, NO_TIME, Array, pick
 from ...stream.engine import Engine
+from ...stream.results import MarkSource
 
 
 class Windows(NamedTuple):
@@ -29,10 +30,14 @@ def is_mindspore(engine: Engine) -> bool:
 def step_windows(engine: Engine, device: int) -> Windows | None:
     """None where the capture's producer would find no steps."""
     steps, is_stated = engine.steps.get(device), engine.store.devices[device].steps_are_stated
-    if steps is None or not len(steps.table) or (steps.on_device and engine.framework.name and not is_stated):
+    if (
+        steps is None
+        or not len(steps.table)
+        or (steps.source == MarkSource.DEVICE and engine.framework.name and not is_stated)
+    ):
         return None
     rows = steps.table.between(NO_TIME, NEVER)
-    if is_mindspore(engine) or steps.on_device:
+    if is_mindspore(engine) or steps.source == MarkSource.DEVICE:
         return Windows(rows["number"], rows["mark_start"], rows["mark_end"], rows["mark_start"])
     rows = pick(rows, rows["tasks"] > 0)
     return Windows(rows["number"], rows["opening"], np.maximum(rows["mark_end"], rows["closing"]), rows["mark_start"])

@@ -9,8 +9,9 @@ from ...stream.columns.joins import groups, map_distinct
 from ...stream.columns.rows import NEVER, NO_TIME, Array, TaskFlag, column_at, flagged, pick
 from ...stream.columns.table import Spans, Table
 from ...stream.results import PHASES
+from ...stream.store.clock_offset import lead_of
 from ...stream.store.launch_origins import launching_ops
-from ...stream.store.store import Store, Timeline, lead_of
+from ...stream.store.store import Store, Timeline
 from ..writing.column_text import Number, Part
 from ..writing.overlap import TRACKS, overlap_tracks
 from .events import Process, encode, members
@@ -64,7 +65,9 @@ class DeviceLayers:
     def measure(self) -> Iterator[None]:
         """Finds the clock offset between each two step ends. Tasks outside the steps may need more than those did."""
         for tasks in self._timeline.tasks.blocks() if self._timeline.lead else ():
-            np.maximum.at(self._offsets, self._step_ends.searchsorted(tasks["start"], "right"), lead_of(tasks))
+            leads = lead_of(tasks)
+            leads[leads > self._timeline.lead] = 0  # a bad time
+            np.maximum.at(self._offsets, self._step_ends.searchsorted(tasks["start"], "right"), leads)
             yield
         self._offsets = np.maximum.accumulate(self._offsets)
 

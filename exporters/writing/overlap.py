@@ -18,7 +18,7 @@ def overlap_tracks(timeline: Timeline, span: tuple[int, int] = ALWAYS[0]) -> Ite
     if low >= high:
         return
     unfinished = dict.fromkeys(TRACKS, Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64)))
-    for piece in occupancy(timeline, low, high, unnamed=False):
+    for piece in occupancy(timeline, low, high, vendor_view=True):
         exposed = piece.compute.union(piece.collective.gaps(piece.low, piece.high)).gaps(piece.low, piece.high)
         free = piece.compute.union(piece.collective).gaps(piece.low, piece.high)
         for track, found in zip(TRACKS, (piece.compute, piece.collective, exposed, free), strict=True):

@@ -42,6 +42,7 @@ class Blindness(IntEnum):
     BAD_TIME = 1
     LOST_RECORDS = 2
     NEVER_ENDED = 3
+    UNLINKED = 4
 
 
 class TaskFlag:
@@ -52,9 +53,10 @@ class TaskFlag:
     UNNAMED = 16  # ran on an AI core with no host record, so the vendor does not count it as computing
     COLLECTIVE = 32
     BUBBLE = 64
+    UNFINISHED = 128  # a lost task that was still due when the files ended
     UNEXPLAINED_WAIT = 256  # a wait for a peer with no launch call, which may be part of a collective
     AI_CORE = 512  # a trace gave it that type, as some releases do for vector kernels too
-    UNFINISHED = 128  # a lost task that was still due when the files ended
+    COMMUNICATES = 1024  # the vendor counts this kernel as computing, but it exchanges data with other devices
 
 
 # `detail` is a JSON object. `number` is a mark's step number, and otherwise torch's sequence number.
@@ -106,6 +108,12 @@ def column_at(rows: Array, name: str, index: Array, missing: int) -> Array:
 def flagged(rows: Array, flags: int) -> Array:
     has: Array = rows["flags"] & flags != 0
     return has
+
+
+def computes(tasks: Array) -> Array:
+    """Which tasks count toward the compute phase."""
+    found: Array = tasks["flags"] & (TaskFlag.COMPUTE | TaskFlag.COMMUNICATES) == TaskFlag.COMPUTE
+    return found
 
 
 def leading(mask: Array) -> int:

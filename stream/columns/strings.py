@@ -7,7 +7,7 @@ import numpy as np
 
 from .joins import distinct_values
 from .rows import Array
-from .scratch import Spool
+from .scratch import Spool, never_discarded
 
 ALIGNMENT = 8  # ids count in these units, so 32 bits reach 32 GB
 PAGE_BYTES = 16 << 10
@@ -19,7 +19,7 @@ class Strings:
     """Id 0 is the empty text. Equal texts usually share an id but need not, so compare texts and never ids."""
 
     def __init__(self, spool: Spool) -> None:
-        self._file = spool()
+        self._file = never_discarded(spool())
         self._written, self._tail = 0, bytearray()  # a system call for each text would cost more than all else
         self._page_at, self._page = 0, b""
         self._ids: dict[str, int] = {}

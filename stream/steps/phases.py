@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.intervals import Intervals
-from ..columns.rows import NO_TIME, Array, TaskFlag, flagged, pick
+from ..columns.rows import NO_TIME, Array, TaskFlag, computes, flagged, pick
 from ..columns.table import slices
 from ..store.store import Timeline
 
@@ -35,40 +35,49 @@ class Phases(NamedTuple):
     unnamed: Array
 
 
-def occupancy(timeline: Timeline, low: int, high: int, unnamed: bool) -> Iterator[Occupancy]:
-    """With `unnamed`, work on an AI core counts as computing even if the host has no record of it."""
+def occupancy(timeline: Timeline, low: int, high: int, vendor_view: bool = False) -> Iterator[Occupancy]:
+    """In the vendor's view, a kernel that communicates is computing, and one with no host record is not."""
     for first, last in slices(low, high, timeline.tasks, timeline.collectives):
         tasks, collectives = timeline.tasks.between(first, last), timeline.collectives.between(first, last)
-        computes = flagged(tasks, TaskFlag.COMPUTE) & (unnamed | ~flagged(tasks, TaskFlag.UNNAMED))
-        sets = (
-            Intervals.covering(rows["start"][mask].clip(first, last), rows["end"][mask].clip(first, last))
-            for rows, mask in (
-                (tasks, computes),
-                (collectives, flagged(collectives, TaskFlag.BUBBLE)),
-                (collectives, np.ones(len(collectives), bool)),
-                (tasks, flagged(tasks, TaskFlag.UNEXPLAINED_WAIT)),
-            )
+        collective = _covered(collectives, first, last)
+        if vendor_view:
+            is_compute = flagged(tasks, TaskFlag.COMPUTE) & ~flagged(tasks, TaskFlag.UNNAMED)
+        else:
+            is_compute = computes(tasks)
+            collective = collective.union(_covered(tasks, first, last, flagged(tasks, TaskFlag.COMMUNICATES)))
+        starts_here = (tasks["start"] >= first) & (tasks["start"] < last)
+        yield Occupancy(
+            low=first,
+            high=last,
+            compute=_covered(tasks, first, last, is_compute),
+            pipeline=_covered(collectives, first, last, flagged(collectives, TaskFlag.BUBBLE)),
+            collective=collective,
+            waits=_covered(tasks, first, last, flagged(tasks, TaskFlag.UNEXPLAINED_WAIT)),
+            unlaunched=pick(tasks, is_compute & (tasks["launch"] == NO_TIME) & starts_here),
         )
-        unlaunched = computes & (tasks["launch"] == NO_TIME) & (tasks["start"] >= first) & (tasks["start"] < last)
-        yield Occupancy(first, last, next(sets), next(sets), next(sets), next(sets), pick(tasks, unlaunched))
+
+
+def _covered(rows: Array, low: int, high: int, chosen: Array | slice = slice(None)) -> Intervals:
+    return Intervals.covering(rows["start"][chosen].clip(low, high), rows["end"][chosen].clip(low, high))
 
 
 def phases(timeline: Timeline, starts: Array, ends: Array) -> Phases:
     edges = np.concatenate((starts, ends))
     totals = np.zeros((7, len(edges)), np.int64)
-    for piece in occupancy(timeline, int(edges.min()), int(edges.max()), unnamed=True):
-        sets = piece.compute, piece.compute.union(piece.pipeline), piece.compute.union(piece.collective)
-        totals[:5] += [each.length_before(edges) for each in (*sets, piece.collective, sets[2].union(piece.waits))]
+    for piece in occupancy(timeline, int(edges.min()), int(edges.max())):
+        busy = piece.compute.union(piece.collective)
+        sets = piece.compute, piece.compute.union(piece.pipeline), busy, piece.collective, busy.union(piece.waits)
+        totals[:5] += [each.length_before(edges) for each in sets]
         kernels = piece.unlaunched, pick(piece.unlaunched, flagged(piece.unlaunched, TaskFlag.UNNAMED))
         totals[5:] += [np.sort(each["start"]).searchsorted(edges) for each in kernels]
-    compute, with_pipeline, busy, collective, waiting, *kernel_counts = (
-        totals[:, len(starts) :] - totals[:, : len(starts)]
-    )
+    in_windows = totals[:, len(starts) :] - totals[:, : len(starts)]
+    compute, compute_or_pipeline, busy_ns, collective, busy_or_waiting, unlaunched, unnamed = in_windows
     return Phases(
-        compute,
-        busy - with_pipeline,
-        with_pipeline - compute,
-        compute + collective - busy,
-        waiting - busy,
-        *kernel_counts,
+        compute=compute,
+        communication=busy_ns - compute_or_pipeline,
+        bubble=compute_or_pipeline - compute,
+        overlapped=compute + collective - busy_ns,
+        unexplained=busy_or_waiting - busy_ns,
+        unlaunched=unlaunched,
+        unnamed=unnamed,
     )

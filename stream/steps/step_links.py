@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..columns.joins import distinct_values, groups
-from ..columns.rows import TASK, Array, OpKind, TaskFlag, column_at, convert, join, pick
+from ..columns.joins import distinct_values, groups, map_distinct
+from ..columns.rows import TASK, Array, OpKind, TaskFlag, column_at, convert, flagged, join, pick
 from ..results import HOST_RANGE, LINK, ON_AI_CPU, Links
 from ..store.launch_origins import Origins, launching_ops, mark_at
+from ..store.op_types import kernel_type
 from ..store.store import Store
 
 MAX_DEVICE_ROWS = 200_000  # in one batch; a step with more keeps no links
@@ -18,14 +19,34 @@ NAME_BYTES = 120  # what Python spends on a name besides its text
 _AI_CPU = re.compile("AI_?CPU")
 
 
+def link_flags(rows: Array, is_collective: bool) -> Array:
+    """A collective's own tasks are not collectives, and a kernel that communicates is one."""
+    flags: Array = rows["flags"] & ~np.uint16(TaskFlag.COLLECTIVE)
+    communicates = flagged(rows, TaskFlag.COMMUNICATES)
+    flags[communicates] &= ~np.uint16(TaskFlag.COMPUTE)
+    flags[communicates | is_collective] |= TaskFlag.COLLECTIVE
+    return flags
+
+
+def types_of_links(store: Store, tasks: Array) -> Array:
+    """A collective is known by its type, which a kernel at Level0 has only in its name."""
+    types: Array = tasks["op_type"].copy()
+    if len(untyped := np.flatnonzero(flagged(tasks, TaskFlag.COMMUNICATES) & (types == 0))):
+        strings = store.strings
+        names = tasks["name"][untyped]
+        types[untyped] = map_distinct(lambda name: strings.intern(kernel_type(strings[name], "")), np.uint32, names)
+    return types
+
+
 def link_rows(store: Store, rows: Array, flags: int, known: Origins | None = None) -> Array:
     """Tasks or collectives, each with the op that launched it."""
     ops, op = launching_ops(store, rows, known)
     links = convert(rows, LINK)
     for column, source in (("op", "name"), ("op_thread", "thread"), ("op_start", "start")):
         links[column] = column_at(ops, source, op, 0)
-    links["flags"] = links["flags"] & ~np.uint16(TaskFlag.COLLECTIVE) | flags
+    links["flags"] = link_flags(rows, is_collective=bool(flags & TaskFlag.COLLECTIVE))
     if rows.dtype == TASK:
+        links["op_type"] = types_of_links(store, rows)
         for core in distinct_values(rows["type"])[0].tolist():
             if _AI_CPU.search(store.strings[core]):
                 links["flags"][rows["type"] == core] |= ON_AI_CPU

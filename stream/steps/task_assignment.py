@@ -4,14 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..columns.rows import NEVER, NO_TIME, Array, TaskFlag, column_at, columns, flagged, pick
+from ..columns.rows import NEVER, NO_TIME, TASK, Array, TaskFlag, column_at, columns, computes, flagged, join, pick
 from ..columns.table import Table
+from ..store.clock_offset import lead_of
 from ..store.launch_origins import Origins, mark_at, origins
-from ..store.store import Store, Timeline, lead_of
+from ..store.store import Store, Timeline
 from .step_links import LinkCollector
 
 # `opening` and `closing` are the start of the task that was launched first and the end of the one launched last.
-OWNED = columns(i8="first last lead tasks work kernels linked lost unfinished first_launch last_launch opening closing")
+OWNED = columns(
+    i8="first last lead second_lead tasks work kernels linked lost unfinished first_launch last_launch opening closing"
+)
+MAX_KEPT_LOST = 65_536  # in one batch of steps
 
 
 def asking_marks(store: Store, rows: Array, known: Origins) -> Array:
@@ -21,7 +25,7 @@ def asking_marks(store: Store, rows: Array, known: Origins) -> Array:
     return column_at(around, "index", np.where(found >= 0, found, mark_at(around, rows["launch"])), -1)
 
 
-class Ownership:
+class TaskAssignment:
     """Host marks own what they launched up to `until`. The device's own marks own what starts in them."""
 
     def __init__(
@@ -33,6 +37,7 @@ class Ownership:
         for column in ("last", "last_launch"):
             self.totals[column] = NO_TIME
         self._store, self._marks, self._until = store, marks, until
+        self._lost: list[tuple[Array, Array]] = []
         for tasks, owner, known in self._owned(timeline.tasks):
             self._add_tasks(tasks, owner)
             if links:
@@ -40,9 +45,16 @@ class Ownership:
         for tasks, owner, _ in self._owned(timeline.lost):
             self._count("lost", owner)
             self._count("unfinished", owner[flagged(tasks, TaskFlag.UNFINISHED)])
+            if self.totals["lost"].sum() <= MAX_KEPT_LOST:
+                self._lost.append((tasks, owner))
         if links:
             for rows, owner, known in self._owned(timeline.collectives):
                 links.add(rows, owner, known, np.ones(len(rows), bool), TaskFlag.COLLECTIVE)
+
+    def lost_by(self, mark: int) -> Array | None:
+        """The lost tasks of the mark at this place, or None if there were too many to keep."""
+        lost = join((pick(tasks, owner == mark) for tasks, owner in self._lost), TASK)
+        return lost if len(lost) == self.totals["lost"][mark] else None
 
     def _owned(self, table: Table) -> Iterator[tuple[Array, Array, Origins | None]]:
         marks, low = self._marks, int(self._marks["start"].min())
@@ -61,15 +73,25 @@ class Ownership:
     def _count(self, column: str, owner: Array) -> None:
         self.totals[column] += np.bincount(owner, minlength=len(self.totals))
 
+    def _add_leads(self, leads: Array, owner: Array) -> None:
+        """Keeps each mark's two largest."""
+        largest, second = self.totals["lead"], self.totals["second_lead"]
+        if not len(own := np.flatnonzero(leads > second[owner])):
+            return
+        leads, owner, before = leads[own], owner[own], largest.copy()
+        np.maximum.at(largest, owner, leads)
+        np.maximum(second, before * (before < largest), out=second)
+        np.maximum.at(second, owner, leads * (leads < largest[owner]))
+
     def _add_tasks(self, tasks: Array, owner: Array) -> None:
-        totals, computes = self.totals, flagged(tasks, TaskFlag.COMPUTE)
+        totals, is_kernel = self.totals, computes(tasks)
         self._count("tasks", owner)
         self._count("work", owner[flagged(tasks, TaskFlag.KERNEL | TaskFlag.COLLECTIVE)])
-        self._count("kernels", owner[computes & (tasks["launch"] != NO_TIME)])
-        self._count("linked", owner[computes & flagged(tasks, TaskFlag.LINKED)])
+        self._count("kernels", owner[is_kernel & (tasks["launch"] != NO_TIME)])
+        self._count("linked", owner[is_kernel & flagged(tasks, TaskFlag.LINKED)])
         np.minimum.at(totals["first"], owner, tasks["start"])
         np.maximum.at(totals["last"], owner, tasks["end"])
-        np.maximum.at(totals["lead"], owner, lead_of(tasks))
+        self._add_leads(lead_of(tasks), owner)
         for best, launch, time, column, unset in (
             (np.minimum, "first_launch", "start", "opening", NEVER),
             (np.maximum, "last_launch", "end", "closing", NO_TIME),

@@ -2,29 +2,34 @@
 
 import numpy as np
 
-from ..columns.rows import NEVER, NO_TIME, TaskFlag, flagged
+from ..columns.rows import NEVER, NO_TIME
 from ..results import PHASES, Step, Tally
 from ..store.clock import EARLIEST_NS, Clock
-from ..store.store import Store, Timeline
+from ..store.store import Store
 from ..waiting import SIBLING_SECONDS, Delayed
-from .builder import (
-    CUT_SHORT,
-    MAX_LOST_SHARE,
-    NO_CLOCK,
-    NO_DEVICE,
+from . import completeness
+from .completeness import (
+    MAX_UNKNOWN_SHARE,
+    TaskCounts,
     add_phases,
     blindness,
+    count_unfinished,
     hides_collectives,
+    is_mostly_known,
+    lost_between,
     mark_if_cut,
+    mark_incomplete,
 )
 from .phases import Phases, phases
 
+MAX_LOST_TASKS = 300_000  # more are not placed in time, and their span has no phases
+
 
 class RunningTally:
-    """Adds up a device's time as it becomes known."""
+    """Adds up a device's time as it becomes known. It leaves out each stretch that lost records make a guess."""
 
-    def __init__(self, device: int, timeline: Timeline) -> None:
-        self._device, self._timeline = device, timeline
+    def __init__(self, store: Store, device: int) -> None:
+        self._store, self._device, self._timeline = store, device, store.devices[device]
         self._totals = dict.fromkeys(PHASES, 0)
         self._until = NO_TIME
         self._known_until = Delayed(SIBLING_SECONDS, NO_TIME)  # marks may be about to land
@@ -38,43 +43,58 @@ class RunningTally:
         high = high if final else self._known_until.value
         if high <= low:
             return None
-        lost = sum(int((~flagged(rows, TaskFlag.UNFINISHED)).sum()) for rows in timeline.lost.blocks(self._lost))
-        is_sound = lost <= MAX_LOST_SHARE * (len(timeline.tasks) - self._tasks)
+        is_known = self._is_known(low, high)
         self._until, self._tasks, self._lost = high, len(timeline.tasks), len(timeline.lost)
         kernels, linked = timeline.kernels - self._kernels, timeline.linked_kernels - self._linked
         self._kernels, self._linked = timeline.kernels, timeline.linked_kernels
         found = phases(timeline, np.array([low]), np.array([high]))
-        if not is_sound or hides_collectives(kernels, linked, int(found.unexplained[0]), high - low):
+        if not is_known or hides_collectives(kernels, linked, int(found.unexplained[0]), high - low):
             return None
-        busy = [int(each[0]) for each in found[:3]]
+        busy = [int(each[0]) for each in (found.compute, found.communication, found.bubble)]
         for phase, ns in zip(PHASES, (*busy, high - low - sum(busy)), strict=True):
             self._totals[phase] += ns
         return Tally(self._device, dict(self._totals))
 
+    def _is_known(self, low: int, high: int) -> bool:
+        timeline = self._timeline
+        newly_lost = sum(len(rows) - count_unfinished(rows) for rows in timeline.lost.blocks(self._lost))
+        if newly_lost > MAX_UNKNOWN_SHARE * (len(timeline.tasks) - self._tasks):
+            return False
+        lost = timeline.lost.read(self._lost, self._lost + MAX_LOST_TASKS)
+        return is_mostly_known(self._store, timeline, low, high, lost)
 
-def device_span(store: Store, device: int, timeline: Timeline, calls: tuple[int, int]) -> Step | None:
+
+def device_span(store: Store, device: int, calls: tuple[int, int]) -> Step | None:
     """The window of the vendor's Overlap Analysis."""
+    timeline = store.devices[device]
     low, high = timeline.bounds
     if low > high:
         step = host_span(store, calls)
         if step:
             step.device, step.lost_tasks, step.complete = device, len(timeline.lost), not len(timeline.lost)
         return step
-    found = Phases(*(each[0] for each in phases(timeline, np.array([low]), np.array([high]))))
-    unfinished = sum(int(flagged(rows, TaskFlag.UNFINISHED).sum()) for rows in timeline.lost.blocks())
     step = Step(device=device, start_ns=low if timeline.dated else None, duration_ns=high - low)
     step.clock_offset_ns = timeline.lead
-    mark_if_cut(step, high, store)
     step.host_ops = store.host_ops if len(store.ops) else None
-    # What never ran lies beyond the span, and takes nothing from its phases.
-    totals = {"lost": len(timeline.lost) - unfinished, "unfinished": 0, "work": timeline.kernels}
-    totals |= {"kernels": timeline.kernels - int(found.unlaunched), "linked": timeline.linked_kernels}
-    if cause := blindness(timeline, low, high):
-        step.complete, step.missing, step.lost_tasks = False, cause, totals["lost"]
-    elif add_phases(step, timeline, found, totals):
+    if timeline.leads.has_outlier:
+        mark_incomplete(step, completeness.BAD_TIME)
+    if cause := blindness(timeline.blind_spots, NO_TIME, NEVER) or blindness(store.launch_gaps, NO_TIME, NEVER):
+        mark_incomplete(step, cause)
+    mark_if_cut(step, high, store)
+
+    found = Phases(*(each[0] for each in phases(timeline, np.array([low]), np.array([high]))))
+    lost = lost_between(timeline, NO_TIME, high, MAX_LOST_TASKS)
+    is_known = is_mostly_known(store, timeline, low, high, lost)
+    # Most of what was still due when the files ended would have run after the span.
+    unfinished = sum(map(count_unfinished, timeline.lost.blocks()))
+    launched = timeline.kernels - int(found.unlaunched)
+    counts = TaskCounts(timeline.kernels, launched, timeline.linked_kernels, len(timeline.lost) - unfinished, 0)
+    if add_phases(step, timeline, found, counts, is_known):
         step.preparing_ns = 0
     if unfinished or timeline.recorded_until != NEVER:
-        step.complete, step.missing, step.lost_tasks = False, step.missing or CUT_SHORT, len(timeline.lost)
+        was_killed = timeline.recorded_until != NEVER
+        mark_incomplete(step, step.missing or (completeness.CUT_SHORT if was_killed else completeness.LOST))
+        step.lost_tasks = len(timeline.lost)
     return step
 
 
@@ -88,7 +108,7 @@ def host_span(store: Store, calls: tuple[int, int]) -> Step | None:
         start_ns=low if clock.dated and low >= EARLIEST_NS else None,
         duration_ns=high - low if clock.timed else None,
         host_ops=store.host_ops if len(store.ops) else None,
-        missing=NO_DEVICE if clock.timed else NO_CLOCK,
+        missing=completeness.NO_DEVICE if clock.timed else completeness.NO_CLOCK,
     )
     mark_if_cut(step, high, store)
     return step

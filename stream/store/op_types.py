@@ -13,6 +13,11 @@ _DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
 _IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
 _TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
 _BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
+# Types whose last digits are their own: a version, a number format or a function's name.
+_ENDS_IN_DIGITS = re.compile(
+    r".*(?:V[0-9]|(?i:int|float|fp|bf|complex)(?:128|64|32|16|8|4)|(?i:relu6|expm1|atan2|log10|log2|exp2|bessel[ijky][01]))"
+    r"(?=[0-9]*$)"
+)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])[0-9]+|(?<=-op)[0-9]+")
 _COLLECTIVE = re.compile(r"^(hcom_|Hcom|hccl_?)|(Mc2)?(Aicpu|Aiv)Kernel$|_$")
 
@@ -45,10 +50,17 @@ def kernel_flags(name: str) -> int:
     return TaskFlag.KERNEL | (0 if name.endswith(("AicpuKernel", "AivKernel")) else TaskFlag.COMPUTE | TaskFlag.BOUNDS)
 
 
+def _without_instance_number(kind: str) -> str:
+    """A compiled single op is named by its type and a counter, as in `ReduceSum7`."""
+    if ends_in_digits := _ENDS_IN_DIGITS.match(kind):
+        return ends_in_digits[0]
+    return kind.rstrip("0123456789")
+
+
 @lru_cache(4096)
 def kernel_type(name: str, stated: str) -> str:
     """Level0 states no type, but its names end in one: `aclnnCast_CastAiCore_Cast`, `Default/net/MatMul-op12`."""
-    kind = stated or _BINARY.sub("", name.rpartition("/")[2]).rpartition("_")[2]
+    kind = stated or _without_instance_number(_BINARY.sub("", name.rpartition("/")[2]).rpartition("_")[2])
     return kind if _TYPE.fullmatch(kind) else OTHER
 
 

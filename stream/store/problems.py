@@ -17,6 +17,7 @@ class Damage(StrEnum):
     BAD_TEXT = "bad_text"
     UNKNOWN_LAYOUT = "unknown_layout"
     MISSING_SLICE = "missing_slice"
+    MISSING_RECORDS = "missing_records"
     MISSING_FILE = "missing_file"
     TORN_TAIL = "torn_tail"
     TOO_LARGE = "too_large"

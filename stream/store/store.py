@@ -8,21 +8,15 @@ import numpy as np
 
 from ..columns.rows import (
     BLIND_SPOT,
-    COLLECTIVE,
     HANDOFF,
     MARK,
     NEVER,
     NO_TIME,
     OP,
     SPAN,
-    TASK,
-    TRANSFER,
     Array,
-    Blindness,
     OpKind,
-    TaskFlag,
     convert,
-    flagged,
     pick,
 )
 from ..columns.scratch import Spool
@@ -30,64 +24,9 @@ from ..columns.strings import Strings
 from ..columns.table import Spans, Table
 from .classifier import Classifier
 from .clock import Clock
-from .core_counters import Counters
 from .memory_tables import Memory
 from .problems import Problems
-
-
-class Timeline:
-    """One device's work, in the device's own uncorrected time."""
-
-    def __init__(self, spool: Spool) -> None:
-        self.tasks = Table(spool, TASK, "launch")
-        self.collectives = Table(spool, COLLECTIVE, "launch")
-        self.lost = Table(spool, TASK, "launch")  # launched, but never seen on the device
-        self.blind_spots = Table(spool, BLIND_SPOT)  # steps that touch one have no phases
-        self.transfers = Table(spool, TRANSFER)
-        self.counters = Counters(spool)
-        self.dated = True  # false: its times do not count from the Unix epoch
-        self.steps_are_stated = False  # `marks` are the framework's steps, as a table numbered its rows
-        self.marks = Table(spool, MARK)  # the device's step trace
-        self.instants = Table(spool, SPAN)  # mstx on the device; `thread` is the stream
-        self.launched_until = NO_TIME  # every task launched before this host time is in the tables
-        self.started_until = NO_TIME  # so is all computing and communication that began before this device time
-        self.backlog_until = NO_TIME  # the end of the work that was launched before recording began
-        self.recorded_until = NEVER  # where the host's records stop, if the capture was cut short
-        self.recording = NO_TIME, NEVER  # when the profiler was on, as far as its control files say
-        self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis
-        self.kernels = self.linked_kernels = 0
-        self.detailed = False  # kernels have types and shapes, as from Level1 on
-        self.pipeline_groups: set[int] = set()  # the names of the groups whose transfers count as bubble
-        self.lead = 0  # the most that any task appeared to start before its launch
-
-    def was_recording(self, start: int, end: int) -> bool:
-        """At any time from `start` to `end`."""
-        return start <= end and start <= self.recording[1] and end >= self.recording[0]
-
-    def add_tasks(self, tasks: Array) -> None:
-        self.tasks.append(tasks)
-        self._widen(pick(tasks, flagged(tasks, TaskFlag.BOUNDS)))
-        computes = flagged(tasks, TaskFlag.COMPUTE)
-        self.kernels += int(computes.sum())
-        self.linked_kernels += int((computes & flagged(tasks, TaskFlag.LINKED)).sum())
-        self.detailed |= bool(tasks["op_type"].any())
-        self.lead = max(self.lead, int(lead_of(tasks).max(initial=0)))
-
-    def add_collectives(self, collectives: Array) -> None:
-        self.collectives.append(collectives)
-        self._widen(collectives)
-        self.pipeline_groups.update(collectives["group"][flagged(collectives, TaskFlag.BUBBLE)].tolist())
-
-    def add_blind_spot(self, start: int, end: int, cause: Blindness) -> None:
-        """Records that what the device did from `start` to `end` cannot be known."""
-        self.blind_spots.append(np.array([(start, end, cause)], BLIND_SPOT))
-
-    def _widen(self, rows: Array) -> None:
-        self.bounds = int(rows["start"].min(initial=self.bounds[0])), int(rows["end"].max(initial=self.bounds[1]))
-
-
-def lead_of(tasks: Array) -> Array:
-    return np.where(flagged(tasks, TaskFlag.LINKED), tasks["launch"] - tasks["start"], 0)
+from .timeline import Timeline as Timeline
 
 
 @dataclass
@@ -114,6 +53,7 @@ class Store:
         self.has_one_clock = False  # the framework's times and the device's have no date, but come from one file
         self.is_damaged = False  # an unsorted file lost rows, which may be any step's
         self.memory = Memory(spool)
+        self.notes: list[str] = []  # what a reader skipped, though it is no damage
         self.extras: dict[str, object] = {}  # by format: small findings that only one table needs
         self.whole_until = NEVER  # an unsorted file was cut short, so any row from this time on may be missing
         self.cpu_kernels = Table(spool, SPAN)
@@ -122,6 +62,8 @@ class Store:
         self.senders = Table(spool, HANDOFF, "flow")
         self.receivers = Table(spool, HANDOFF, "flow")
         self.handoffs_until = NEVER  # every hand-off that began before this is in `senders`
+        self.launch_gaps = Table(spool, BLIND_SPOT)  # where CANN's host streams lack records
+        self.recording = NO_TIME, NEVER  # no time of the host's can lie outside, as far as the control files say
         self.devices: dict[int, Timeline] = {}
         # CANN's calls, as `Table.in_order` gives rows. They are named on demand, because names land after the calls.
         self.calls: Callable[[Spans | None], Iterator[Array]] = lambda _: iter(())
@@ -142,7 +84,7 @@ class Store:
 
     def device(self, number: int) -> Timeline:
         if number not in self.devices:
-            self.devices[number] = Timeline(self.spool)
+            self.devices[number] = Timeline(self.spool, self.strings, self.classifier)
         return self.devices[number]
 
     def add_ops(self, ops: Array, holes: Array) -> None:
@@ -185,4 +127,5 @@ def _count_ops(marks: Array, ops: Array, following_mark: Array) -> None:
     marks["ops"] += np.bincount(following_mark[inside & (kind < OpKind.MARK)], minlength=len(marks))
     marks["work_ops"] += np.bincount(following_mark[inside & (kind <= OpKind.LAUNCH)], minlength=len(marks))
     waits = inside & (kind == OpKind.DATA_WAIT)
-    np.add.at(marks["data_wait"], following_mark[waits], ops["end"][waits] - ops["start"][waits])
+    ends = np.minimum(ops["end"][waits], marks["end"][following_mark[waits]])
+    np.add.at(marks["data_wait"], following_mark[waits], ends - ops["start"][waits])

@@ -15,6 +15,7 @@ from ....exporters.writing.output import Options, Output
 from ....stream.alignment.rows import ROW, role_of
 from ....stream.columns.joins import distinct_values, map_distinct
 from ....stream.columns.rows import NO_TIME, Array, column_at, convert, join, pick
+from ....stream.results import MarkSource
 from ....stream.store.clock import EARLIEST_NS
 from ....stream.store.op_types import name_hash
 from ...analysis import Analysis
@@ -97,7 +98,7 @@ def survey(source: Source, config: Config, options: Options) -> Iterator[tuple[S
                 is_gpu=store.dialect.is_gpu,
                 is_marked=len(stretches.steps) > 0
                 and all(
-                    device is None or not steps.on_device or store.devices[device].steps_are_stated
+                    device is None or steps.source != MarkSource.DEVICE or store.devices[device].steps_are_stated
                     for device, steps in output.engine.steps.items()
                 ),
                 extent=layers.extent,

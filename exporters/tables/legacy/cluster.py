@@ -40,7 +40,7 @@ def _split_receives(output: Output, timeline: Timeline, steps: Array) -> Generat
     strings, has_receives = output.store.strings, False
     edges = np.concatenate((steps["start"] - steps["offset"], steps["end"] - steps["offset"]))
     totals = np.zeros((3, len(edges)), np.int64)
-    for piece in occupancy(timeline, int(edges.min()), int(edges.max()), unnamed=True):
+    for piece in occupancy(timeline, int(edges.min()), int(edges.max())):
         rows = timeline.collectives.between(piece.low, piece.high)
         receives = flagged(rows, TaskFlag.BUBBLE)
         receives[receives] = map_distinct(lambda kind: _receives(strings[kind]), bool, rows["op_type"][receives])

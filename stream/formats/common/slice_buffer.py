@@ -10,6 +10,7 @@ from ...store.problems import Damage, Problems
 from ...waiting import DUE_SECONDS, SIBLING_SECONDS, Delayed
 
 PIECE_BYTES = 1 << 20
+BAD_TIME_CAUSE = "the record's time does not fit the capture's start and end, or the records around it"
 
 
 class Piece(NamedTuple):
@@ -41,8 +42,17 @@ class Inbox:
         self._current = 0
         self._after_gap = False
         self._highest = 0
+        self._gave_up = False  # on a slice, which may yet come
         self._seen = Delayed(SIBLING_SECONDS)
         self._long_seen = Delayed(DUE_SECONDS)
+
+    @property
+    def lacks_bytes(self) -> bool:
+        """Whether a slice is shorter than its .done file says, or absent though a later one is there."""
+        numbers = sorted(self._slices)
+        has_gap = bool(numbers) and numbers[-1] - self._current >= len(numbers)
+        is_short = any(entry.received < (entry.final_size or 0) for entry in self._slices.values())
+        return has_gap or is_short or self._gave_up
 
     @property
     def drained(self) -> bool:
@@ -81,8 +91,9 @@ class Inbox:
     def report_bad_times(self, file: str, offsets: Array, total_bytes: int) -> None:
         if len(offsets):
             self.skip(total_bytes)
-            cause = "the record's time is nowhere near the capture's"
-            self.problems.report(file, max(0, int(offsets[0])), self.format, Damage.BAD_TIME, cause, len(offsets))
+            self.problems.report(
+                file, max(0, int(offsets[0])), self.format, Damage.BAD_TIME, BAD_TIME_CAUSE, len(offsets)
+            )
 
     def _move_on(self, entry: _Slice | None, final: bool) -> bool:
         short = entry is None or entry.received < (entry.final_size or 0)
@@ -99,6 +110,7 @@ class Inbox:
         elif short:
             self._report(entry.received, f"the slice ends here, but its .done file says {entry.final_size} bytes")
         self._after_gap |= short
+        self._gave_up |= short
         self._current = self._current + 1 if entry else following
         return True
 

@@ -169,11 +169,15 @@ class TlvReader(Generic[L]):
         self._inbox.skip(len(self._carry) if piece is None else 0)
         return unaligned(data, layout.varying, starts + HEADER.size), self._meanings.rows()[meanings], offsets
 
+    def sizes(self, offsets: Array) -> Array:
+        """Of records that `read` just gave, with their headers."""
+        sizes: Array = unaligned(self._latest.data, _HEADER_FIELDS, offsets - self._latest.offset)["size"] + HEADER.size
+        return sizes
+
     def report_bad_times(self, offsets: Array) -> None:
         """Of records that `read` just gave."""
         if len(offsets):
-            sizes = unaligned(self._latest.data, _HEADER_FIELDS, offsets - self._latest.offset)["size"]
-            self._inbox.report_bad_times(self._inbox.name, offsets, int(sizes.sum()) + HEADER.size * len(sizes))
+            self._inbox.report_bad_times(self._inbox.name, offsets, int(self.sizes(offsets).sum()))
 
     def _detect(self, data: bytes, final: bool) -> L | None:
         places = [(0, layout) for layout in self._layouts]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...columns.joins import pair_edges
-from ...columns.rows import NO_TIME, OP, OpKind, columns, convert, join, pick
+from ...columns.rows import NO_TIME, OP, Array, OpKind, columns, convert, join, pick
 from ...store.clock import Clock, nearest
 from ...store.store import Store
 from ..common.slice_buffer import Inbox, Piece
+from ..common.time_order import IMPLAUSIBLE, Intake, TimeOrder
 from ..common.tlv import Fields, Layout, TlvReader
 
 _RECORD = np.dtype([(name, "<i8") for name in ("time", "category", "flow", "thread", "process")])
@@ -24,22 +25,38 @@ class OpMarkReader:
         self._store = store
         self._clock: Clock | None = None
         self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=2)
+        self._order: TimeOrder | None = None
         self._open = np.zeros(0, _EDGE)
 
+    @property
+    def came_late(self) -> bool:
+        return bool(self._order and self._order.came_late)
+
     def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
-        if (found := self._records.read(piece)) is None:
-            return
-        records, names, offsets = found
-        if not len(records):
-            return
+        found = self._records.read(piece)
+        if found and len(found[0]):
+            self._add(*found, clocks)
+        self.pass_on(Intake.MORE_FOLLOWS if piece else Intake.ENDED)
+
+    def _add(self, records: Array, names: Array, offsets: Array, clocks: Sequence[Clock]) -> None:
         clock = self._clock = self._clock or nearest(clocks, records["time"])
+        self._order = self._order or TimeOrder(clock)
         self._store.records[self.inbox.format] += len(records)
         sound = clock.plausible(records["time"])
-        self._records.report_bad_times(offsets[~sound])
         edges = convert(records, _EDGE)
         edges["time"] = clock.to_ns(records["time"] * sound)
         edges["name"] = np.where(edges["category"] & DEQUEUE_BIT, names[:, 1], names[:, 0])
-        edges = join((self._open, pick(edges, sound & (edges["category"] <= DEQUEUE_BIT | END_BIT))), _EDGE)
+        ticks = np.where(sound, records["time"], IMPLAUSIBLE)
+        self._order.add(ticks, edges["thread"], edges, offsets, self._records.sizes(offsets))
+
+    def pass_on(self, intake: Intake) -> None:
+        """Gives the store the records whose times can be judged by now."""
+        if self._order is None or not self._order.held:
+            return
+        judged = self._order.take(intake, self._store.recording)
+        (edges, offsets, sizes), is_bad = judged.columns, judged.is_bad
+        self.inbox.report_bad_times(self.inbox.name, offsets[is_bad], int(sizes[is_bad].sum()))
+        edges = join((self._open, pick(edges, ~is_bad & (edges["category"] <= DEQUEUE_BIT | END_BIT))), _EDGE)
         if not len(edges):
             return
         self.progress = max(self.progress, int(edges["time"].max()))

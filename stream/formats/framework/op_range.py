@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...columns.rows import NO_TIME, OP, Array, OpKind, pick
+from ...columns.rows import NO_TIME, OP, SECOND, Array, OpKind, pick
 from ...store.clock import Clock, nearest
 from ...store.op_types import range_meaning
 from ...store.problems import Damage
 from ...store.store import Store
 from ..common.slice_buffer import Inbox, Piece
+from ..common.time_order import IMPLAUSIBLE, SAME_THREAD_NS, Intake, TimeOrder
 from ..common.tlv import Fields, Layout, TlvReader
 from . import mindspore_names
+from .step_marks import StepMarks
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ _COUNTED = np.dtype([(name, "<i8") for name in [*_COMMON, "flow", "counter"]])
 _INDEXED = np.dtype([*((name, "<i8") for name in ("thread", "flow", "counter", "start", "end")), ("process", "<i4")])
 _INDEXES = struct.Struct("<3Hb3?")
 
+LONGEST_RANGE_NS = 86_400 * SECOND
+
 MINDSPORE_2_6 = RangeLayout("MindSpore 2.6+", 0, 13, 54, _INDEXED, ((17, CUSTOM),))
 LAYOUTS = (
     MINDSPORE_2_6,
@@ -52,7 +56,9 @@ class OpRangeReader:
         self._store = store
         self._clock: Clock | None = None
         self._records = TlvReader(inbox, LAYOUTS, self._interpret, width=4)
-        self._last_mark = NO_TIME
+        self._order: TimeOrder | None = None
+        self._marks = StepMarks(store)
+        self._holes = np.zeros(0, np.int64)  # the offsets of damage that no record has followed yet
         self._is_torch = inbox.name.endswith("torch.op_range")
         store.strings.placeholders = mindspore_names.late_events(is_2_6_0=False)
 
@@ -60,15 +66,49 @@ class OpRangeReader:
     def layout(self) -> str | None:
         return self._records.layout.name if self._records.layout else None
 
+    @property
+    def came_late(self) -> bool:
+        return self._marks.came_late or bool(self._order and self._order.came_late)
+
     def read(self, piece: Piece | None, clocks: Sequence[Clock]) -> None:
-        if (found := self._records.read(piece)) is None:
+        found = self._records.read(piece)
+        self._holes = np.append(self._holes, np.array(self._records.holes, np.int64))
+        if found and len(found[0]):
+            self._add(*found, clocks)
+        self.pass_on(Intake.MORE_FOLLOWS if piece else Intake.ENDED)
+
+    def pass_on(self, intake: Intake) -> None:
+        """Gives the store the records whose times can be judged by now."""
+        if self._order is None or self._clock is None or not self._order.held:
             return
-        records, meanings, offsets = found
-        holes = np.array(self._records.holes, np.int64)
-        if not len(records):
-            self._store.add_ops(np.zeros(0, OP), holes * 0)
+        judged = self._order.take(intake, self._store.recording)
+        ops, offsets, sizes = judged.columns
+        if not len(ops):
             return
+        is_mark, is_bad = ops["kind"] == OpKind.MARK, judged.is_far.copy()
+        previous_ends = np.full(len(ops), NO_TIME)
+        if judged.is_bad.any():
+            known = (judged.before != NO_TIME) & (judged.before != IMPLAUSIBLE)
+            previous_ends[known] = self._clock.to_ns(judged.before[known])
+            # Only a hand-off, and a mark that follows its own ranges, is sure to be in order on its thread.
+            is_bad |= judged.is_near & np.where(is_mark, previous_ends >= ops["start"], ops["flow"] >= 0)
+            ops["end"][is_bad & is_mark] = NO_TIME
+            self.inbox.report_bad_times(
+                self.inbox.name, offsets[is_bad & ~is_mark], int(sizes[is_bad & ~is_mark].sum())
+            )
+        kept = is_mark | ~is_bad
+        holes = [self._holes[self._holes <= offsets[-1]], offsets[~kept]]
+        self._holes = self._holes[self._holes > offsets[-1]][:1]
+        ops, offsets, previous_ends = (pick(each, kept) for each in (ops, offsets, previous_ends))
+        repaired, repeated = self._marks.repair(ops, previous_ends)
+        self._report_marks(offsets[repaired], "this step mark has a time that cannot be right")
+        self._report_marks(offsets[repeated], "this step mark is not later than the one before it, and makes no step")
+        self._store.add_ops(ops, np.sort(offsets.searchsorted(np.concatenate([*holes, offsets[repaired]]))))
+
+    def _add(self, records: Array, meanings: Array, offsets: Array, clocks: Sequence[Clock]) -> None:
         clock = self._clock = self._clock or nearest(clocks, records["end"])
+        self._order = self._order or TimeOrder(clock)
+        self._store.records[self.inbox.format] += len(records)
         ops = np.zeros(len(records), OP)
         ops["name"], ops["detail"], ops["kind"], step_numbers = meanings.T
         present = records.dtype.names or ()
@@ -77,25 +117,29 @@ class OpRangeReader:
         ops["number"] = records["number"] if self._is_torch and "number" in present else -1
         ops["forward_thread"] = records["forward_thread"] if "forward_thread" in present else 0
         np.copyto(ops["number"], step_numbers, where=step_numbers >= 0)
-        begun = records["start"] != 0  # a range that was already open when recording began
-        sound = clock.plausible(records["start"]) & clock.plausible(records["end"])
-        self._records.report_bad_times(offsets[begun & ~sound])
-        ops["start"] = clock.to_ns(records["start"] * sound)
-        # A hand-off's end is read before its start.
-        ops["end"] = np.maximum(clock.to_ns(records["end"] * sound), ops["start"])
-        self._store.records[self.inbox.format] += len(ops)
-        self._demote_misplaced_marks(ops, np.flatnonzero(sound & (ops["kind"] == OpKind.MARK)), offsets)
-        self._store.add_ops(pick(ops, sound), offsets[sound].searchsorted(np.append(holes, offsets[begun & ~sound])))
 
-    def _demote_misplaced_marks(self, ops: Array, marks: Array, offsets: Array) -> None:
-        starts = np.append(self._last_mark, ops["start"][marks])
-        self._last_mark = int(starts[-1])
-        if len(misplaced := marks[np.diff(starts) <= 0]):
-            ops["kind"][misplaced], inbox = OpKind.IDLE, self.inbox
-            cause = "this step mark is not later than the one before it, and makes no step"
-            inbox.problems.report(
-                inbox.name, int(offsets[misplaced[0]]), inbox.format, Damage.BAD_TIME, cause, len(misplaced)
-            )
+        start, end, is_mark = records["start"], records["end"], ops["kind"] == OpKind.MARK
+        # A hand-off is a moment, whose end is read before its start.
+        is_moment = (ops["kind"] == OpKind.SEND) & (np.abs(start - end) > clock.ticks_in(SAME_THREAD_NS))
+        start = np.where(is_moment & (start != 0), end, start)
+        has_end = clock.plausible(end)
+        has_start = clock.plausible(start) & ((start - clock.ticks_in(SAME_THREAD_NS) <= end) | is_mark)
+        has_start &= (end - start < clock.ticks_in(LONGEST_RANGE_NS)) | is_mark
+        ops["start"] = np.where(has_start, clock.to_ns(start * has_start), NO_TIME)
+        ops["end"] = clock.to_ns(end * has_end)
+        np.maximum(ops["end"], ops["start"], out=ops["end"], where=~is_mark)
+        written_at = np.where(has_end & (has_start | is_mark), end, IMPLAUSIBLE)
+        # Python frames are written in a block, and not as they end.
+        writer = records["end_thread" if self._is_torch and "end_thread" in present else "thread"]
+        threads = np.where(ops["kind"] == OpKind.FRAME, -1, writer)
+        columns = written_at, threads, ops, offsets, self._records.sizes(offsets)
+        begun = (start != 0) | is_mark  # a range that was already open when recording began has no start
+        self._order.add(*(pick(column, begun) for column in columns))
+
+    def _report_marks(self, offsets: Array, cause: str) -> None:
+        if len(offsets):
+            inbox = self.inbox
+            inbox.problems.report(inbox.name, int(offsets[0]), inbox.format, Damage.BAD_TIME, cause, len(offsets))
 
     def _interpret(self, layout: RangeLayout, rest: bytes, fields: Fields) -> tuple[int, int, int, int]:
         is_frame, event = False, None

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from ...store.classifier import Group, JobLayout
 from ...store.clock import Clock
 
 Time = Annotated[int, msgspec.Meta(ge=0, lt=2**61)]
@@ -46,6 +47,16 @@ class ProfilerInfo(msgspec.Struct):
     config: object = None
     profiler_parameters: object = None
 
+    def records(self, activity: str) -> bool:
+        """Whether the profiler was told to record "CPU" or "NPU". Releases before MindSpore 2.5 do not say."""
+        return activity in str(self._arguments.get("activities"))
+
+    @property
+    def _arguments(self) -> dict[str, object]:
+        of_torch = self.config.get("common_config") if isinstance(self.config, dict) else None
+        arguments = of_torch or self.profiler_parameters
+        return arguments if isinstance(arguments, dict) else {}
+
     @property
     def rank(self) -> int | None:
         stated = _whole(self.rank_id)
@@ -62,11 +73,8 @@ class ProfilerInfo(msgspec.Struct):
     @property
     def planned_windows(self) -> int:
         """The schedule's `repeat`. It is 0 if there is no limit, or none is stated."""
-        for arguments in (self.config, {"common_config": self.profiler_parameters}):
-            match arguments:
-                case {"common_config": {"schedule": {"repeat": repeat}}}:
-                    return _whole(repeat) or 0
-        return 0
+        schedule = self._arguments.get("schedule")
+        return _whole(schedule.get("repeat")) or 0 if isinstance(schedule, dict) else 0
 
     def clock(self) -> Clock | None:
         """torch_npu's own anchor, for a capture without CANN's."""
@@ -84,9 +92,27 @@ class _Group(msgspec.Struct):
     group_rank: int | None = None
     global_ranks: object = None
 
+    @property
+    def size(self) -> int | None:
+        return len(self.global_ranks) or None if isinstance(self.global_ranks, list) else None
+
 
 class Metadata(msgspec.Struct):
     parallel_group_info: dict[str, _Group] = {}
+    distributed_args: object = None  # users and launchers write it, so no value of theirs is to spoil the rest
+
+    def layout(self) -> JobLayout:
+        sizes = self.distributed_args if isinstance(self.distributed_args, dict) else {}
+        groups = tuple(
+            Group(key, group.group_name, group.group_rank, group.size)
+            for key, group in self.parallel_group_info.items()
+        )
+        ring_size = max((group.size or 0 for group in groups if group.role.startswith("cp")), default=0)
+        return JobLayout(
+            stages=self.stages or _whole(sizes.get("pipeline_model_parallel_size")),
+            context_ranks=_whole(sizes.get("context_parallel_size")) or ring_size or None,
+            groups=groups,
+        )
 
     @property
     def stage(self) -> int | None:
@@ -94,7 +120,7 @@ class Metadata(msgspec.Struct):
 
     @property
     def stages(self) -> int | None:
-        return len(ranks) or None if isinstance(ranks := self._pipeline.global_ranks, list) else None
+        return self._pipeline.size
 
     @property
     def _pipeline(self) -> _Group:

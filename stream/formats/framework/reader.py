@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Protocol
 
-from ...columns.rows import NEVER, NO_TIME
+from ...columns.rows import MILLISECOND, NEVER, NO_TIME
+from ...columns.scratch import Discarded
 from ...store.clock import Clock
+from ...store.problems import Problems
 from ...store.store import Store
 from ...waiting import SIBLING_SECONDS, Delayed
 from ..common.documents import Documents
 from ..common.slice_buffer import Inbox, Piece
+from ..common.time_order import Intake
 from ..memory.allocators import MindSporeMemoryReader, TorchMemoryReader
 from ..memory.pool_totals import PoolTotalsReader
 from ..msprof.control import Control
@@ -31,6 +35,8 @@ FILE = re.compile(
     r"FRAMEWORK/(?P<python_stack>torch\.python_(?:tracer_func|tracer_hash|func_call|module_call))|"
     r"(?P<info>profiler_info(?:_(?P<rank3>[0-9]{1,9}))?\.json)|(?P<metadata>profiler_metadata\.json)"
 )
+
+END_SLACK_NS = MILLISECOND
 
 
 def rank_in(file: re.Match[str]) -> int | None:
@@ -55,11 +61,12 @@ class FrameworkReader:
         self.documents = Documents(store.problems)
         self.info: ProfilerInfo | None = None
         self.metadata: Metadata | None = None
+        self._earlier_metadata: Metadata | None = None
         self.name: str | None = None
         self.rank: int | None = None
         self.ops: OpRangeReader | None = None
         self.has_cpu_ops = False
-        self.came_late = False
+        self._came_late = False
         self.inboxes: dict[str, Inbox] = {}
         self._store, self._counter_mhz = store, counter_mhz
         self._queue: OpMarkReader | None = None
@@ -69,6 +76,10 @@ class FrameworkReader:
         self._clocks: list[Clock] = []
         self._begun = Delayed(SIBLING_SECONDS)
         store.memory.devices = store.devices.keys()
+
+    @property
+    def came_late(self) -> bool:
+        return self._came_late or any(reader and reader.came_late for reader in (self.ops, self._queue))
 
     @property
     def settled(self) -> bool:
@@ -95,14 +106,32 @@ class FrameworkReader:
             elif info := self.documents.json(name, ProfilerInfo):
                 self.info, self.rank = info, self.rank if info.rank is None else info.rank
                 self.name = self.name or ("mindspore" if info.ms_version else "torch_npu" if info.start_info else None)
+        if self._changed:
+            self._learn_layout()
         self._changed.clear()
+
+    def assume_metadata(self, data: bytes) -> None:
+        """Takes profiler_metadata.json of the process's window before this one, as its own lands only at stop."""
+        documents = Documents(Problems())  # that window reports its own damage
+        documents.add("", data)
+        self._earlier_metadata = documents.json("", Metadata)
+        self._learn_layout()
+
+    @property
+    def knows_layout(self) -> bool:
+        return bool(self.metadata or self._earlier_metadata)
+
+    def _learn_layout(self) -> None:
+        metadata = self.metadata or self._earlier_metadata or Metadata()
+        self._store.classifier.learn(metadata.layout())
 
     def poll(self, control: Control | None, now: float | None, final: bool) -> Iterator[None]:
         if now is not None:
             self._begun.observe(now, self.ops is not None)
         clocks = self._choose_clocks(control, final)
-        self.came_late |= bool(self._clocks) and clocks != self._clocks
+        self._came_late |= bool(self._clocks) and clocks != self._clocks
         self._clocks = self._clocks or (clocks if self.ops or self._queue else [])
+        self._store.recording = control.recording(END_SLACK_NS) if control else (NO_TIME, NEVER)
         for reader in self._readers:
             if final or self._clocks or isinstance(reader, _IN_UNIX_TIME):
                 while piece := reader.inbox.take(final):
@@ -110,8 +139,12 @@ class FrameworkReader:
                     yield
                 if final:
                     reader.read(None, self._clocks or clocks)
+        for ordered in (self.ops, self._queue) if now is not None else ():
+            if ordered:
+                ordered.pass_on(Intake.CAUGHT_UP)
         if final and self._stacks:
-            yield from self._stacks.finish()
+            with suppress(Discarded):  # steps do not need the stacks
+                yield from self._stacks.finish()
         self._store.clock = self._clocks[0] if self._clocks else None
         self._store.handoffs_until = self._queue.progress if self._queue and not final else NEVER
         if self.info and (self.info.ms_version or "").startswith("2.6.0"):
@@ -129,7 +162,7 @@ class FrameworkReader:
             self.ops = OpRangeReader(inbox, self._store)
             self._readers.append(self.ops)
         elif inbox.format == "op_mark":
-            self.came_late |= self.settled
+            self._came_late |= self.settled
             self._queue, self._store.handoffs_until = OpMarkReader(inbox, self._store), NO_TIME
             self._readers.append(self._queue)
         elif inbox.format == "gc_record":

@@ -1,13 +1,15 @@
 """The task log of an old Ascend job, named by the framework's descriptions."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
-from ...columns.rows import TASK, Array, column_at, pick
+from ...columns.rows import NEVER, NO_TIME, TASK, Array, column_at, pick
 from ...columns.table import Table
 from ...store.problems import Damage, Problems
 from ..common.sliced_files import SUFFIX, Slices, streams
+from ..common.time_order import Intake
 from ..file_format import File, Target
 from ..msprof import reader as msprof
 from ..msprof.task_log import TaskLog
@@ -38,12 +40,13 @@ def _read(target: Target, stream: Slices, ids: TaskIds, is_live: bool) -> Iterat
     if is_live:
         inbox.problems = Problems()  # the live reader has counted them
     log = TaskLog(inbox, counter_clock(target, stream.device), is_v6=False)
-    for piece in stream.pieces():
-        runs, count = log.read(piece, wide=False)
-        target.add_records(count)
+    for piece in chain(stream.pieces(), [None]):
+        target.add_records(log.add(piece))
+        runs, blind_spots = log.take(Intake.MORE_FOLLOWS if piece else Intake.ENDED, (NO_TIME, NEVER), wide=False)
+        if len(blind_spots) and not is_live:
+            target.store.device(stream.device).add_blind_spots(blind_spots)
         _stage(target, device, runs, ids)
         yield
-    log.read(None, wide=False)
     device.end_log()
 
 

@@ -21,6 +21,7 @@ class Operators:
         self.table = Table(store.spool, OPERATOR, "serial")
         self._host, self._strings, self._start_ns = host, store.strings, start_ns
         self._classifier = store.classifier
+        self.has_transfers = False  # some sends or receives may be the pipeline's
         self._counts: Counter[tuple[int, int, bool]] = Counter()
         self._latest: dict[int, tuple[int, int]] = {}  # by thread: a node's tasks may come in two batches
 
@@ -60,6 +61,7 @@ class Operators:
     def classify(self, item: str, group: int) -> tuple[int, int, int]:
         """An operator's type, group and flags."""
         is_bubble = self._classifier.is_pipeline(item, str(group))
+        self.has_transfers |= is_bubble
         return self._strings.intern(item), self._strings.intern(str(group or "")), TaskFlag.BUBBLE * is_bubble
 
     def details(self, data_type: int, algorithm: int, count: int) -> int:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import msgspec
 
-from ...columns.rows import NEVER
+from ...columns.rows import NEVER, NO_TIME
 from ...store.clock import Clock
 from ..common.documents import Documents
 
 ARM_COUNTER_MHZ = 100.0
+FREQUENCY_ERROR = 1e-3  # the stated frequency of a counter may be a measured one
 V6_PLATFORMS = (15, 16)
 _LOG_LINE = re.compile(r"^\s*(\w+)\s*:\s*([0-9]{1,18})\s*?\n", re.MULTILINE)
 
@@ -58,6 +59,7 @@ class _Start(msgspec.Struct):
 
 class _End(msgspec.Struct):
     unix_us: int | str = msgspec.field(default="", name="collectionTimeEnd")
+    monotonic_ns: int | str = msgspec.field(default="", name="clockMonotonicRaw")
 
 
 class Sample(msgspec.Struct):
@@ -93,6 +95,7 @@ class Control:
         self.sample = Sample()
         self.clock: Clock | None = None
         self.start_ns, self.end_ns = 0, NEVER
+        self._latest_ns = NEVER
         self.is_whole = False  # nothing more will be fed
         self.records_tasks = False
         self.ended = False
@@ -107,12 +110,23 @@ class Control:
         end = self._documents.json(self.path("end_info"), _End)
         self.ended = end is not None
         self.end_ns = int(end.unix_us) * 1000 if end and re.fullmatch("[0-9]{16}", str(end.unix_us)) else NEVER
+        self._latest_ns = self.end_ns
+        # The wall clock may have been set back meanwhile.
+        if end and (start := self._start()) and re.fullmatch("[0-9]{1,18}", str(end.monotonic_ns)):
+            self._latest_ns = max(self.end_ns, self.start_ns + int(end.monotonic_ns) - start.monotonic_ns)
         if self.info is None:
             return
         if self._device is None:
             self.clock = self.counter_clock(self.info.host_mhz) if self.info.host_mhz else self.monotonic_clock()
         elif self.info.device_mhz and (log := self._log("dev_start.log")):
             self.clock = self.counter_clock(self.info.device_mhz, log["cntvct"])
+
+    def recording(self, slack_ns: int) -> tuple[int, int]:
+        """When recording began, and a time that no record can lie after."""
+        start = self.start_ns or NO_TIME
+        if self._latest_ns == NEVER or not NO_TIME < start <= self._latest_ns:
+            return start, NEVER
+        return start, self._latest_ns + slack_ns + int((self._latest_ns - start) * FREQUENCY_ERROR)
 
     def monotonic_clock(self) -> Clock | None:
         start = self._start()

@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.rows import NEVER, NO_TIME, TASK, TaskFlag, convert, join
+from ...columns.rows import BLIND_SPOT, NEVER, NO_TIME, TASK, Array, Blindness, TaskFlag, convert, flagged, join, pick
 from ...store.clock import Clock
 from ...store.store import Store
 from ...waiting import DUE_SECONDS, Delayed
 from ..common.slice_buffer import Inbox
+from ..common.time_order import Intake
 from .collective_launches import Operators
 from .collectives import Collectives
+from .control import Control
 from .host_records import HostRecords
+from .kernel_names import Role
 from .launches import Launches
-from .matching import MAX_PENDING, SLACK_NS, Matcher
+from .matching import MAX_PENDING, SLACK_NS, Matcher, has_role
 from .mc2 import FusedOperators
 from .task_log import RUN, TaskLog
 
@@ -22,6 +25,7 @@ class Host(NamedTuple):
     records: HostRecords
     operators: Operators
     launches: Launches
+    start_ns: int  # when recording began. Launches before it are a warm-up's
 
 
 class Device:
@@ -31,7 +35,7 @@ class Device:
         self._host, self._store = host, store
         self._queue = host.launches.of(number)
         self.transfers = host.launches.transfers[number]
-        self._matcher = Matcher(self._queue, store.strings, host.records.is_v6)
+        self._matcher = Matcher(self._queue, store.strings, host.records.is_v6, host.start_ns)
         self._collectives = Collectives(host.operators, store.strings, self.transfers)
         self._fused = FusedOperators(host.records, host.operators, store.strings, number)
         self._undecided = np.zeros(0, RUN)
@@ -40,23 +44,32 @@ class Device:
         self._assumed_hostless_until = NO_TIME
         self._assumed_lost_until = NO_TIME
         self._came_late = self._awaits_a_task = False
+        self._control: Control | None = None
+        self._may_take_last = self._took_last = False  # the log's last records, once its end marker is there
+        self._log_has_ended = False
 
     @property
     def came_late(self) -> bool:
-        return self._came_late or self._queue.earliest_added < self._assumed_hostless_until - SLACK_NS
+        launches_came_late = self._queue.earliest_added < self._assumed_hostless_until - SLACK_NS
+        return self._came_late or launches_came_late or bool(self.log and self.log.came_late)
 
     @property
     def awaits_its_log(self) -> bool:
         """Whether nothing more can be learnt before the device's next bytes, whatever the host launches."""
-        return self._awaits_a_task and not len(self._undecided) and (self.log is None or self.log.inbox.drained)
+        has_more = self.log is not None and (not self.log.inbox.drained or self._may_take_last)
+        return self._awaits_a_task and not len(self._undecided) and not has_more
 
-    def start_log(self, inbox: Inbox, clock: Clock, start_ns: int) -> None:
-        self.log = TaskLog(inbox, clock, self._host.records.is_v6)
-        self._matcher.start_ns = start_ns
+    def start_log(self, inbox: Inbox, clock: Clock, control: Control) -> None:
+        self.log, self._control = TaskLog(inbox, clock, self._host.records.is_v6), control
+        self._matcher.start_ns = control.start_ns
 
     def caught_up(self, now: float) -> None:
         self._long_received.observe(now, self.log.inbox.received if self.log else 0)
         self._long_launched.observe(now, self._queue.added)
+
+    def expect_end(self) -> None:
+        """Call it when every file has been read to its end. The log's last records then need no successor."""
+        self._may_take_last = bool(self.log and self._control and self._control.ended and not self._took_last)
 
     def advance(self, final: bool) -> bool:
         """Does one batch of work, if there is any."""
@@ -74,10 +87,29 @@ class Device:
         return self._queue.backlog > 0
 
     def _read(self, final: bool) -> bool:
-        if self.log is None or len(self._undecided) or (piece := self.log.inbox.take(final)) is None:
+        log = self.log
+        if log is None or self._control is None or self._log_has_ended or len(self._undecided):
             return False
-        self._undecided, count = self.log.read(piece, bool(self._host.records.wide_streams))
-        self._store.records[self.log.inbox.format] += count
+        piece = log.inbox.take(final)
+        if piece:
+            self._store.records[log.inbox.format] += log.add(piece)
+            self._took_last = False
+        intake = Intake.MORE_FOLLOWS
+        if log.inbox.drained and final:
+            # Only asking for more shows that the last slices are missing.
+            while log.inbox.take(final):
+                pass
+            log.add(None)
+            intake, self._log_has_ended = Intake.ENDED, True
+        elif log.inbox.drained and self._may_take_last and (piece or log.holds_records):
+            intake, self._may_take_last, self._took_last = Intake.CAUGHT_UP, False, True
+        elif piece is None:
+            self._may_take_last = False
+            return False
+        wide = bool(self._host.records.wide_streams)
+        self._undecided, blind_spots = log.take(intake, self._control.recording(SLACK_NS), wide)
+        # What a warm-up has lost is no loss.
+        self.timeline.add_blind_spots(pick(blind_spots, blind_spots["end"] >= self._control.start_ns))
         self._came_late |= bool((self._undecided["start"] < self._assumed_lost_until).any())
         return True
 
@@ -98,8 +130,22 @@ class Device:
         self.timeline.add_collectives(self._fused.take(tasks, replay_numbers, unfinished["start"].min(initial=NEVER)))
         self._collectives.add(tasks, replay_numbers)
         self.transfers.add_ran(tasks, replay_numbers)
+        self._note_backlog(tasks)
+        self._note_stray_waits(tasks)
         self.timeline.add_tasks(convert(tasks, TASK))
         return count > 0
+
+    def _note_backlog(self, tasks: Array) -> None:
+        if len(early := pick(tasks, (tasks["launch"] < self._host.start_ns) & (tasks["launch"] != NO_TIME))):
+            ends = early["end"][flagged(early, TaskFlag.KERNEL | TaskFlag.COLLECTIVE)]
+            self.timeline.backlog_until = int(ends.max(initial=self.timeline.backlog_until))
+
+    def _note_stray_waits(self, tasks: Array) -> None:
+        """A launch of FFTS+ that waits for a peer is a collective. If it is not, a host record is lost or wrong."""
+        if (is_stray := has_role(tasks, Role.STRAY_WAIT)).any():
+            spots = convert(pick(tasks, is_stray), BLIND_SPOT)
+            spots["cause"] = Blindness.UNLINKED
+            self.timeline.add_blind_spots(spots)
 
     def _shed(self) -> bool:
         """The device's log is due, but it is not awaited for ever."""

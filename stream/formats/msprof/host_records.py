@@ -11,7 +11,10 @@ from ...columns.table import Spans, Table
 from ...store.clock import Clock
 from ...store.problems import Damage
 from ...store.store import Store
+from ..common.slice_buffer import Inbox
+from ..common.time_order import LONGEST_SILENCE_NS, Intake
 from .dictionary import Dictionary
+from .ordered_records import OrderedRecords, as_blind_spots
 from .records import RecordReader, host_layout
 from .tensors import ENTRY, Tensors
 from .vocabulary import HCCL, LEVELS, MODEL, NODE
@@ -116,6 +119,13 @@ class Kind(NamedTuple):
     timed: bool = True
 
 
+class HostStream(NamedTuple):
+    kind: Kind
+    reader: RecordReader
+    unaging: bool
+    ordered: OrderedRecords | None
+
+
 class AiCpuGroup(NamedTuple):
     group: int
     filled_streams: set[int]  # where the AI CPU puts the tasks that it makes
@@ -160,16 +170,49 @@ class HostRecords:
             "additional.mc2_comm_info": Kind(_MC2_GROUP, self._add_mc2_groups, timed=False),
         }
 
-    def add(self, kind: Kind, reader: RecordReader, records: Array, unaging: bool) -> None:
+    def add(self, stream: HostStream, records: Array) -> None:
+        """Takes what the stream's reader just gave. The records of an ordered stream then wait for `take`."""
+        kind, reader, unaging, ordered = stream
         if kind.timed:
             exempt = records["time"] == 0
             if kind.dtype is _TRACK or kind.dtype is _TRACK_V2:
                 beyond = (records["device"] >= DEVICE_IDS) & (records["device"] < _FIRST_DPU)
                 reader.reject(beyond, Damage.TOO_LARGE, f"the task's device id is above {DEVICE_IDS - 1}")
                 exempt |= beyond
+            if ordered:
+                times = self._written_at(records) if kind.dtype is _API else records["time"]
+                ordered.add(records, times, records["thread"], ~exempt)
+                return
             records = reader.timely(records, self.clock, exempt)
         if len(records):
             kind.add(records, unaging)
+
+    def take(self, stream: HostStream, intake: Intake) -> None:
+        if stream.ordered is None or not stream.ordered.order.window:
+            return
+        records, losses, _ = stream.ordered.take(intake, self._store.recording)
+        self.came_late |= stream.ordered.order.came_late
+        if len(losses):
+            gaps = as_blind_spots(losses, self.clock)
+            self._store.launch_gaps.append(pick(gaps, gaps["end"] >= self._store.recording[0]))
+        if len(records):
+            stream.kind.add(records, stream.unaging)
+
+    def open(self, name: str, inbox: Inbox, unaging: bool) -> HostStream:
+        kind = self.kinds[name]
+        reader = RecordReader(inbox, kind.dtype)
+        # Steps depend on these two. A graph's records come in the order of its loading, not of their times.
+        is_ordered = (kind.dtype is _API or kind.dtype is _TRACK) and not unaging
+        return HostStream(kind, reader, unaging, OrderedRecords(reader, self.clock) if is_ordered else None)
+
+    def _written_at(self, calls: Array) -> Array:
+        """A call's end or an event's time. 0 if the call cannot have begun when it says."""
+        start, end = calls["time"], np.where(calls["end"] == -1, calls["time"], calls["end"])
+        # A call that was open when recording began has no start at all.
+        earliest = self.clock.anchor_ticks - self.clock.ticks_in(LONGEST_SILENCE_NS)
+        is_too_early = (start < earliest) & (end > self.clock.anchor_ticks)
+        is_impossible = is_too_early | (start > end) | ~self.clock.plausible(start)
+        return np.where(is_impossible, 0, end)
 
     def call_extent(self) -> tuple[int, int]:
         lows, highs = zip(self.calls.extent(), self.frames.extent(), strict=True)

@@ -29,6 +29,8 @@ class Role:
     MASTER = 256  # sets its collective's extent
     CONTEXTS = 512  # its subtasks are different ops
     SEEN = 1024  # some of its subtasks have run
+    UNKNOWN_TYPE = 2048  # no dictionary names its type
+    STRAY_WAIT = 4096  # an FFTS+ subtask that waits for a peer outside any collective
 
 
 def role_of(type_name: str) -> int:
@@ -50,6 +52,7 @@ def role_of(type_name: str) -> int:
         | Role.EXECUTE * (type_name == "MODEL_EXECUTE")
         | Role.NO_TASK * (type_name in ("FLIP_TASK", "MAINTENANCE"))
         | Role.OUTSIDE_CALLS * type_name.startswith(("PROFILING_", "FLIP_TASK", "MAINTENANCE"))
+        | Role.UNKNOWN_TYPE * type_name.isdecimal()
     )
 
 

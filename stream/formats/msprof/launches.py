@@ -35,6 +35,7 @@ from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_ST
 
 BATCH_ROWS = 8192
 LOOKAHEAD_NS = 150 * MILLISECOND  # well inside SIBLING_SECONDS
+LONGEST_CALL_NS = 100_000  # of a launch that does not block
 NODE_PATIENCE_NS = 5 * SECOND  # a launch blocks for as long as the device's queue is full
 DICTIONARY_SECONDS = 2.0
 
@@ -70,6 +71,7 @@ class Launches:
         self.horizon = NO_TIME  # every launch before this has been resolved
         self.progress = NO_TIME
         self.is_whole = False
+        self.unknown_types: set[int] = set()
         self._host, self._store, self._operators = host, store, operators
         self._names = KernelNames(host, store.strings)
         self._lanes = _Lane(host.standing_tracks, standing=True), _Lane(host.tracks, standing=False)
@@ -179,6 +181,8 @@ class Launches:
 
     def _type(self, number: int) -> tuple[int, int]:
         name = self._host.dictionary.type_name(RUNTIME, number)
+        if name.isdecimal():
+            self.unknown_types.add(number)
         return self._store.strings.intern(name), role_of(name)
 
     def _spans(self, rows: Array, role: Array, standing: bool) -> _Spans:
@@ -236,8 +240,8 @@ class Launches:
         tasks["call"] = np.where(
             linked, clock.to_ns(column_at(spans.calls, "start", spans.call, clock.anchor_ticks)), time
         )
-        # A call that blocked began long before its row, perhaps in a step that has been published since.
-        tasks["launch"] = np.maximum(tasks["call"], time - DISORDER_NS)
+        # A call that blocked began long before its row, perhaps in an earlier step. So may one with a bad time.
+        tasks["launch"] = np.maximum(tasks["call"], time - LONGEST_CALL_NS)
         tasks["flags"] = linked * TaskFlag.LINKED | (role & Role.BOUNDS != 0) * TaskFlag.BOUNDS
         tasks["model"] = column_at(spans.calls, "item", spans.model, UNSET)
         tasks["context"], tasks["serial"] = UNSET, -1

@@ -34,6 +34,8 @@ PATIENCE_NS = 10 * SECOND
 OVERLAP_NS = SECOND  # how long a task may go on after a later one of its stream has ended
 NO_STREAM = 0xFFFF  # the 950 logs none
 PULL_ROWS = 4096
+ID_COUNT = 65_536
+MAX_ID_STEP = 64  # flips and maintenance tasks take ids that the device does not log
 MAX_PENDING = 262_144  # far more than the device's queues hold
 NOTIFY_WAITS = [kind for kind, name in DEVICE_TYPES.items() if name in ("NOTIFY_WAIT_SQE", "Notify Wait")]
 
@@ -43,14 +45,25 @@ def has_role(rows: Array, role: int) -> Array:
     return has
 
 
+def _flag_waits(tasks: Array, runs: Array) -> None:
+    """Finds the waits for a peer that are part of no collective."""
+    waits = np.flatnonzero(np.isin(runs["type"], NOTIFY_WAITS) & ~flagged(tasks, TaskFlag.COLLECTIVE))
+    found = tasks.take(waits)
+    tasks["flags"][waits[~flagged(found, TaskFlag.LINKED)]] |= TaskFlag.UNEXPLAINED_WAIT
+    is_stray = has_role(found, Role.FFTS) & ~has_role(found, Role.STANDING | Role.CONTEXTS)
+    tasks["role"][waits[is_stray]] |= Role.STRAY_WAIT
+
+
 class Matcher:
-    def __init__(self, launches: LaunchQueue, strings: Strings, is_v6: bool) -> None:
+    def __init__(self, launches: LaunchQueue, strings: Strings, is_v6: bool, warm_up_until: int) -> None:
         self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
         self.standing = np.zeros(0, LAUNCHED)
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
         self.unmatched_until = NO_TIME
         self.start_ns = 0  # when recording began
         self._launches, self._strings, self._is_v6 = launches, strings, is_v6
+        self._warm_up_until = warm_up_until  # the device's log may lack what was launched before this
+        self._last_id: dict[int, int] = {}  # by stream, as the device logs it
         self._standing_keys = Keyed(self.replays, self.replays)
         self._lead: int | None = None  # the most that a run seemed to precede its row
         self._lag = 0  # the least that one lately followed it
@@ -65,13 +78,14 @@ class Matcher:
 
     def earliest_awaited(self) -> int:
         awaited = has_role(self.pending, Role.AWAITED) | flagged(self.pending, TaskFlag.COLLECTIVE)
+        awaited &= self.pending["start"] >= self._warm_up_until
         replay = self._executes["launch"].min(initial=NEVER) if self._replaying else NEVER
         return int(min(self.pending["launch"][awaited].min(initial=NEVER), replay, self.next_launch()))
 
     def take_lost(self) -> Array:
         lost, self._lost = join(self._lost, LAUNCHED), []
         matters = flagged(lost, TaskFlag.KERNEL) | has_role(lost, Role.MASTER) & has_role(lost, Role.AWAITED)
-        return pick(lost, matters & ~has_role(lost, Role.SEEN))
+        return pick(lost, matters & ~has_role(lost, Role.SEEN) & (lost["start"] >= self._warm_up_until))
 
     def pull(self, until: int) -> None:
         while self._launches.backlog and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
@@ -95,10 +109,11 @@ class Matcher:
         """The tasks of as many runs as can be decided, each one's replay number, and how many runs those were."""
         slack = self.slack_at(int(runs["start"].max()))
         self.pull(int(runs["start"].max()) + slack)
+        in_step = self._skip_orphans(runs, slack) if len(self.pending) > ID_COUNT and not self._is_v6 else len(runs)
         is_whole = runs["key"] & WHOLE == WHOLE
         own, replayed = self._find(runs, slack)
         decided = (own >= 0) | (replayed >= 0) | (runs["start"] + slack < host_horizon)
-        count = min(leading(decided), before_first_repeat(own, is_whole))
+        count = min(leading(decided), before_first_repeat(own, is_whole), in_step)
         later = join((runs[count:], running), runs.dtype)
         runs, own, replayed, is_whole = runs[:count], own[:count], replayed[:count], is_whole[:count]
 
@@ -110,10 +125,7 @@ class Matcher:
         self._fill(tasks, runs, unmatched=(own < 0) & (replayed < 0))
         replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
         self._retire(own, is_whole, tasks, later)
-        unlinked = np.flatnonzero(~flagged(tasks, TaskFlag.LINKED | TaskFlag.COLLECTIVE))
-        tasks["flags"][unlinked[map_distinct(NOTIFY_WAITS.__contains__, bool, runs["type"][unlinked])]] |= (
-            TaskFlag.UNEXPLAINED_WAIT
-        )
+        _flag_waits(tasks, runs)
         shown = (runs["hidden"] == 0) & (runs["end"] >= self.start_ns)
         return pick(tasks, shown), replay_numbers[shown], count
 
@@ -133,6 +145,27 @@ class Matcher:
 
     def _keys(self, rows: Array) -> Array:
         return run_key(0 if self._is_v6 else rows["stream"], rows["task"])
+
+    def _skip_orphans(self, runs: Array, slack: int) -> int:
+        """Gives up the rows whose runs the log lacks, which may have the ids of later rows.
+
+        A jump in a stream's ids shows that the log has a gap, or has just begun. Order says nothing there, so the run
+        after it takes the latest row with its id. Gives the number of runs before the next jump.
+        """
+        ids, next_jump = runs["key"] >> 16 & UNSET, len(runs)
+        for stream, members in groups(runs["key"] >> 48):
+            last_id = self._last_id.get(stream)
+            steps = np.diff(ids[members], prepend=ids[members[0]] if last_id is None else last_id)
+            jumps = members[(steps + MAX_ID_STEP) % ID_COUNT > 2 * MAX_ID_STEP].tolist()
+            if last_id is None or jumps[:1] == [0]:
+                run = runs[members[0]]
+                same_id = self._keys(self.pending) == run["key"] | WHOLE
+                times = self.pending["start"][same_id & (self.pending["start"] <= run["start"] + slack)]
+                if len(times) > 1 and (last_id is not None or times.min() < self._warm_up_until):
+                    is_orphan = self.pending["start"] < times.max() - DISORDER_NS
+                    self._lose(is_orphan & (self.pending["stream"] == stream))
+            next_jump = min([next_jump, *(jump for jump in jumps[:2] if jump)])
+        return next_jump
 
     def _find(self, runs: Array, slack: int) -> tuple[Array, Array]:
         keys, start = runs["key"] | WHOLE, runs["start"]
@@ -166,6 +199,9 @@ class Matcher:
             name, on_core = map_distinct(self._device_type, np.uint32, runs["type"][nameless]).T
             tasks["name"][nameless] = tasks["type"][nameless] = name
             tasks["flags"][nameless[(on_core == 1) & unmatched[nameless]]] |= TaskFlag.COMPUTE | TaskFlag.UNNAMED
+        if len(untyped := np.flatnonzero(has_role(tasks, Role.UNKNOWN_TYPE) & ~flagged(tasks, TaskFlag.COLLECTIVE))):
+            on_core = map_distinct(self._device_type, np.uint32, runs["type"][untyped]).T[1]
+            tasks["flags"][untyped[on_core == 1]] |= TaskFlag.COMPUTE | TaskFlag.UNNAMED
         if unmatched.any():
             keys = runs["key"][unmatched]
             tasks["stream"][unmatched] = NO_STREAM if self._is_v6 else keys >> 48
@@ -213,6 +249,7 @@ class Matcher:
         done[own[(own >= 0) & is_whole]] = seen[own[own >= 0]] = True
         matched = np.flatnonzero(own >= 0)
         newest = {stream: matched[members[-1]] for stream, members in groups(tasks["stream"][matched])}
+        self._last_id |= {stream: int(tasks["task"][index]) for stream, index in newest.items()}
         self._last_end |= {stream: int(tasks["end"][index]) for stream, index in newest.items()}
         waiting = np.flatnonzero(~done)
         begun, _ = self._find(later, self.slack_at(progress))
@@ -223,10 +260,9 @@ class Matcher:
             time = pending["start"][rows]
             if stream in newest:
                 leader = pending[own[newest[stream]]]
-                ahead = (int(leader["task"]) - pending["task"][rows].astype(np.int64)) % 65536
-                earlier = (time < leader["start"] - DISORDER_NS) | (time < leader["start"] + DISORDER_NS) & (
-                    ahead > 0
-                ) & (ahead < 4096)
+                ahead = (int(leader["task"]) - pending["task"][rows].astype(np.int64)) % ID_COUNT
+                just_before = (time < leader["start"] + DISORDER_NS) & (ahead > 0) & (ahead < 4096)
+                earlier = (time < leader["start"] - DISORDER_NS) | just_before
                 passed[rows] = earlier & (running_since[rows] < progress - OVERLAP_NS)
             if (running_since[rows] == NO_TIME).all():
                 passed[rows] |= np.maximum(time, self._last_end.get(stream, NO_TIME)) < progress - PATIENCE_NS

@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from ...columns.rows import NEVER, NO_TIME
+from ...columns.scratch import Discarded
 from ...store.clock import Clock
 from ...store.problems import Damage
 from ...store.store import Store, Timeline
 from ..common.documents import Documents
 from ..common.slice_buffer import Inbox
+from ..common.time_order import Intake
 from .collective_launches import Operators
 from .control import Control
 from .device import Device, Host
 from .dictionary import Dictionary, LineReader
-from .host_records import HOST_KINDS, HostRecords
+from .host_records import HOST_KINDS, HostRecords, HostStream
 from .launches import Launches
+from .matching import SLACK_NS
 from .mstx import Annotations
-from .records import RecordReader
 from .step_trace import StepTrace
 
 _DICTIONARIES = "additional.hash_dic", "additional.type_info_dic"
@@ -54,7 +57,7 @@ class ProfReader:
         self._half_done: dict[str, bytes] = {}
         self._dictionary = Dictionary()
         self._lines: list[LineReader] = []
-        self._streams: list[tuple[RecordReader, str, bool]] = []
+        self._streams: list[HostStream] = []
         self._host: Host | None = None
         self._annotations: Annotations | None = None
         self._devices: dict[int, Device] = {}
@@ -74,6 +77,22 @@ class ProfReader:
     @property
     def records_anything(self) -> bool:
         return bool(self.inboxes) or self.expects_devices
+
+    @property
+    def awaits_files(self) -> bool:
+        """Whether a file that must exist is absent or short."""
+        if any(inbox.lacks_bytes for inbox in self.inboxes.values()):
+            return True
+        controls = self.host_control, *self.device_controls.values()
+        if self.inboxes and any(control.clock is None for control in controls):
+            return True
+        formats = {inbox.format for inbox in self.inboxes.values()}
+        has_calls = "api_event" in formats
+        return len({bool(self._logged), self._has_tracks}) > 1 or (self._has_tracks and not has_calls)
+
+    @property
+    def has_transfers(self) -> bool:
+        return bool(self._host and self._host.operators.has_transfers)
 
     @property
     def dictionary(self) -> Dictionary:
@@ -132,7 +151,7 @@ class ProfReader:
         while self._changed:
             self._changed.pop().refresh()
 
-    def poll(self, now: float | None, final: bool) -> Iterator[None]:
+    def poll(self, now: float | None, final: bool, hold_devices: bool = False) -> Iterator[None]:
         """Decodes what can be decoded, yielding between batches."""
         if now is not None:
             for inbox in self.inboxes.values():
@@ -140,12 +159,14 @@ class ProfReader:
         host_final = final or self.host_is_whole
         if (host := self._open(host_final)) is None:
             return
-        yield from self._read_host(host.records, host_final)
+        yield from self._read_host(host.records, host_final, caught_up=now is not None)
         # Rows are resolved against all the host's streams, so none of them may be behind.
-        if not final and not all(reader.inbox.drained for reader, _, _ in self._streams):
+        if not final and not all(stream.reader.inbox.drained for stream in self._streams):
             return
         if now is not None:
             host.launches.caught_up(now)
+            for device in self._devices.values():
+                device.expect_end()
         host.launches.is_whole = host_final
         # Device slices land seldom, and launches cost much less in large batches.
         can_wait = (
@@ -161,7 +182,8 @@ class ProfReader:
         for device in self._devices.values() if host.records.wide_streams is not None else ():
             if now is not None:
                 device.caught_up(now)
-            while not can_wait and device.advance(final):
+                device.expect_end()
+            while not (can_wait or hold_devices) and device.advance(final):
                 yield
         for trace in self._step_traces.values():
             while piece := trace.inbox.take(final):
@@ -180,7 +202,7 @@ class ProfReader:
             is_v6 = any(info.is_v6 for info in infos)
             records = HostRecords(self._store, self._dictionary, control.clock or Clock(), is_v6)
             operators = Operators(records, self._store, control.start_ns)
-            self._host = Host(records, operators, Launches(records, self._store, operators))
+            self._host = Host(records, operators, Launches(records, self._store, operators), control.start_ns)
             self._annotations = Annotations(records, self._store)
             self._store.calls = records.named_calls
         if self._host and control.clock:
@@ -198,8 +220,7 @@ class ProfReader:
             add = self._dictionary.add_text if is_texts else self._dictionary.add_type
             self._lines.append(LineReader(inbox, add, texts_span_lines=is_texts))
         else:
-            reader = RecordReader(inbox, self._host.records.kinds[kind].dtype)
-            self._streams.append((reader, kind, file["age"] == "unaging"))
+            self._streams.append(self._host.records.open(kind, inbox, file["age"] == "unaging"))
         return True
 
     def _open_devices(self, host: Host) -> None:
@@ -217,23 +238,28 @@ class ProfReader:
                 if file["log"] == "ts_track":
                     self._step_traces[number] = StepTrace(inbox, self._store.spool, clock, host.records.is_v6)
                 else:
-                    self._devices[number].start_log(inbox, clock, self.device_controls[number].start_ns)
+                    self._devices[number].start_log(inbox, clock, self.device_controls[number])
 
-    def _read_host(self, records: HostRecords, final: bool) -> Iterator[None]:
+    def _read_host(self, records: HostRecords, final: bool, caught_up: bool) -> Iterator[None]:
         for lines in self._lines:
             while piece := lines.inbox.take(final):
                 self._store.records[lines.inbox.format] += lines.read(piece)
                 yield
             if final:
                 self._store.records[lines.inbox.format] += lines.read(None)
-        for reader, kind, unaging in self._streams:
-            while piece := reader.inbox.take(final):
-                found = reader.read(piece)
-                self._store.records[reader.inbox.format] += len(found)
-                records.add(records.kinds[kind], reader, found, unaging)
+        for stream in self._streams:
+            inbox = stream.reader.inbox
+            while piece := inbox.take(final):
+                found = stream.reader.read(piece)
+                self._store.records[inbox.format] += len(found)
+                records.add(stream, found)
+                if not (inbox.drained and (final or caught_up)):
+                    records.take(stream, Intake.MORE_FOLLOWS)
                 yield
             if final:
-                reader.read(None)
+                stream.reader.read(None)
+            if final or caught_up:
+                records.take(stream, Intake.ENDED if final else Intake.CAUGHT_UP)
 
     def _report_absent_streams(self, timeline: Timeline) -> None:
         formats = {inbox.format for inbox in self.inboxes.values()}
@@ -253,18 +279,24 @@ class ProfReader:
             self._store.problems.report(file, 0, "control", Damage.MISSING_FILE, cause)
         for _, inbox in self._unopened:
             inbox.skip(inbox.received)
+        if kinds := ", ".join(map(str, sorted(host.launches.unknown_types))):
+            self._store.notes.append(f"some tasks have a type that the dictionary does not name ({kinds})")
         assert self._annotations
-        self._annotations.finish()
+        # Only the final files need these rows, and those are written from another reading if rows were discarded.
+        with suppress(Discarded):
+            self._annotations.finish()
         for number, device in self._devices.items():
-            if device.log:
-                device.log.read(None, wide=False)
+            if device.log and (note := device.log.report_unknown_kinds()):
+                self._store.notes.append(note)
             while device.give_up():
                 yield
-            yield from device.transfers.finish(self._store, device.timeline)
+            with suppress(Discarded):
+                yield from device.transfers.finish(self._store, device.timeline)
             self._report_absent_streams(device.timeline)
             if not self.ended:
                 device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)
             if trace := self._step_traces.get(number):
                 trace.read(None)
-                device.timeline.marks.append(trace.marks())
-                device.timeline.instants.append(self._annotations.on_device(trace.annotations()))
+                device.timeline.marks.append(trace.marks(self.device_controls[number].recording(SLACK_NS)))
+                with suppress(Discarded):
+                    device.timeline.instants.append(self._annotations.on_device(trace.annotations()))

@@ -1,11 +1,17 @@
 """The device's log of task starts and ends (stars_soc or hwts), paired into runs."""
 
+from collections import Counter
+from typing import NamedTuple
+
 import numpy as np
 
 from ...columns.joins import Keyed, pair_edges
-from ...columns.rows import NO_TIME, Array, columns, join, pick
+from ...columns.rows import NEVER, NO_TIME, Array, columns, join, pick
 from ...store.clock import Clock
+from ...store.problems import Damage
 from ..common.slice_buffer import Inbox, Piece
+from ..common.time_order import Intake
+from .ordered_records import OrderedRecords, as_blind_spots
 from .records import RecordReader, layout
 from .vocabulary import QUEUE_ENTRIES, QUEUE_ENTRIES_V6, SUBTASKS
 
@@ -26,6 +32,7 @@ _STARS = layout(64, **_HEAD, a=(4, "<u2"), b=(6, "<u2"), subtask_type=(16, "u1")
 _STARS_V6 = layout(32, **_HEAD, task=(4, "<u4"))
 _HWTS = layout(64, **_HEAD, task=(6, "<u2"), stream=(16, "<u4"))
 _SUBTASK_START, _SUBTASK_END = 34, 35
+_LAST_HWTS_KIND = 4  # after the task's own come its blocks and its counters
 _EVENT_RECORD, _PLACE_HOLDER = 4, 3
 
 
@@ -45,24 +52,67 @@ def unpack_ids(a: Array, b: Array, wide: bool, never_swapped: Array | bool = Fal
     return np.where(swapped, b, a) & 0x7FF, task
 
 
+class Logged(NamedTuple):
+    runs: Array  # those that ended, in that order
+    blind_spots: Array
+
+
 class TaskLog:
     def __init__(self, inbox: Inbox, clock: Clock, is_v6: bool) -> None:
         self.inbox = inbox
         self.progress = NO_TIME
         self.running = np.zeros(0, RUN)
         self.clock = clock
+        self.unknown_kinds: Counter[int] = Counter()
         self._dtype = _HWTS if inbox.format == "hwts" else _STARS_V6 if is_v6 else _STARS
-        self._records = RecordReader(inbox, self._dtype, MAGIC)
+        self._reader = RecordReader(inbox, self._dtype, MAGIC)
+        self._records = OrderedRecords(self._reader, clock, is_sorted=True)
+        self._first_unknown = np.zeros(0, np.int64)
 
-    def read(self, piece: Piece | None, wide: bool) -> tuple[Array, int]:
-        """The runs that ended, in that order, and the number of records."""
-        records = self._records.read(piece)
-        kind = records["head"] & (7 if self._dtype is _HWTS else 63)
-        has_subtasks = self._dtype is _STARS
-        wanted = (kind <= 1) | has_subtasks & ((kind == _SUBTASK_START) | (kind == _SUBTASK_END))
-        edges = self._edges(self._records.timely(records, self.clock, exempt=~wanted), wide)
+    @property
+    def came_late(self) -> bool:
+        return self._records.order.came_late
+
+    @property
+    def holds_records(self) -> bool:
+        return self._records.order.held > 0
+
+    def add(self, piece: Piece | None) -> int:
+        """Gives the number of records. No piece means that the log has ended."""
+        records = self._reader.read(piece)
+        head, is_hwts = records["head"], self._dtype is _HWTS
+        kind = head & (7 if is_hwts else 63)
+        is_edge = kind <= 1
+        if self._dtype is _STARS:
+            is_edge |= (kind == _SUBTASK_START) | (kind == _SUBTASK_END)
+        if (is_unknown := ~is_edge & (kind > _LAST_HWTS_KIND if is_hwts else True)).any():
+            self.unknown_kinds.update(dict(enumerate(np.bincount(kind[is_unknown]).tolist())))
+            self._first_unknown = np.append(self._first_unknown, self._reader.places()[is_unknown][:1])[:1]
+        counters = head >> (4 if is_hwts else 6) & 15
+        self._records.add(records, records["time"], np.zeros(len(records), np.uint8), is_edge, counters)
+        return len(records)
+
+    def take(self, intake: Intake, recording: tuple[int, int], wide: bool) -> Logged:
+        found = self._records.take(intake, recording)
+        edges = self._edges(found.records, wide)
         self.progress = int(edges["start"].max(initial=self.progress))
-        return self._pair(join((self.running, edges), RUN)), len(records)
+        # A bad time belongs to the task that it starts or ends, and not to the idle time on its other side.
+        losses = found.losses
+        lone = np.flatnonzero(losses["first"] >= 0)
+        is_end = found.judged["head"][losses["first"][lone]] & 1 == 1
+        losses["end"][lone[is_end & (losses["start"][lone] != NO_TIME)]] = NEVER
+        losses["start"][lone[~is_end & (losses["end"][lone] != NEVER)]] = NO_TIME
+        return Logged(self._pair(join((self.running, edges), RUN)), as_blind_spots(losses, self.clock))
+
+    def report_unknown_kinds(self) -> str | None:
+        """It is damage if no record is of a known kind. Otherwise gives a note: the vendor skips some kinds too."""
+        if not (kinds := ", ".join(map(str, sorted(+self.unknown_kinds)))):
+            return None
+        text = f"{self.unknown_kinds.total()} records have an unknown type ({kinds}), and were skipped"
+        if self.progress != NO_TIME:
+            return f"{self.inbox.name}*: {text}"
+        self._reader.report_at(self._first_unknown, Damage.UNKNOWN_LAYOUT, text)
+        return None
 
     def _edges(self, records: Array, wide: bool) -> Array:
         edges = np.zeros(len(records), RUN)
