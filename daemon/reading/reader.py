@@ -181,7 +181,7 @@ class Reading:
             undecoded += len(data)
             if undecoded >= CHUNK_BYTES // 2 and not file.is_control:
                 undecoded = 0
-                yield from self.engine.poll()
+                yield from self._poll(None)
             yield None
         if self.had_op_range_at_first is None:
             self.had_op_range_at_first = self.engine.framework.ops is not None
@@ -192,13 +192,13 @@ class Reading:
         if once and sizes and self.engine.stale:
             raise self.spool.no_space()  # only a reading with every row at hand is sure not to be overtaken
 
-    def _poll(self, now: float) -> Progress:
-        now, has_results = now + self._skipped_seconds, False
+    def _poll(self, now: float | None) -> Progress:
+        now = None if now is None else now + self._skipped_seconds
         for found in self.engine.poll(now):
-            has_results |= found is not None
+            self.spool.has_new_results |= found is not None
             yield found
-        if has_results and self._may_discard:
-            self.spool.note_progress(now)
+        if now is not None and self._may_discard:
+            self.spool.discard_idle(now)
 
     def finish(self) -> Progress:
         """The rest, now that nothing more will come."""

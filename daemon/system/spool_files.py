@@ -1,8 +1,8 @@
 """The scratch files of one open capture. They have no names, so not even a kill leaves any behind.
 
 A file starts in memory, and moves to the disk as it grows. If the disk is below its floor, or fails, new bytes stay in
-memory. The daemon then calls `note_progress` as steps finish, and pages that the last few steps did not touch are
-discarded. That is a guess, but a safe one: reading a discarded page raises, so no result is made from missing rows.
+memory. The daemon then discards the pages that were not touched in the last few rounds, where a round ends once steps
+have finished. That is a guess, but a safe one: reading a discarded page raises, so no result rests on missing rows.
 """
 
 import errno
@@ -41,6 +41,7 @@ class SpoolFiles(ExitStack):
     def __init__(self, folder: Path | None, config: Config, attempt: int = 0) -> None:
         super().__init__()
         self.has_discarded = False
+        self.has_new_results = False  # the reader sets it when the engine finishes a step
         self.size = 0  # of all that has been written
         self.round = 0
         self._place = ScratchPlace(folder, config)
@@ -77,11 +78,11 @@ class SpoolFiles(ExitStack):
     def no_space(self) -> NoSpace:
         return NoSpace(errno.ENOSPC, "there is no disk space for its scratch files", str(self._place.folder))
 
-    def note_progress(self, now: float) -> None:
-        """Says that steps have been finished. `now` is the time that the engine was given."""
-        if now - self._round_began < ROUND_SECONDS:
+    def discard_idle(self, now: float) -> None:
+        """Ends the round, if it has had results and has lasted long enough. `now` is the engine's time."""
+        if not self.has_new_results or now - self._round_began < ROUND_SECONDS:
             return
-        self.round, self._round_began = self.round + 1, now
+        self.round, self._round_began, self.has_new_results = self.round + 1, now, False
         if self.has_discarded or self.bytes_in_memory > DISCARD_FROM_BYTES:
             for file in self._files:
                 self.has_discarded |= file.discard(
