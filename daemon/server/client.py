@@ -26,6 +26,9 @@ class Client:
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
         )
 
+    def status_page(self, with_token: bool) -> str:
+        return f"{self.url}/?token={self._token}" if with_token else f"{self.url}/"
+
     def get(self, path: str) -> bytes:
         request = urllib.request.Request(
             f"{self.url}/api/v1/{path}", headers={"Authorization": f"Bearer {self._token}"}

@@ -222,6 +222,7 @@ def _become_worker(parent: int) -> None:
     """A worker ends with its parent, and gives way to a training job when cores or memory run short."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, _stop_worker)
+    signal.signal(signal.SIGVTALRM, _stop_worker)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
     if os.getppid() != parent:
         sys.exit()
@@ -232,8 +233,16 @@ def _become_worker(parent: int) -> None:
 
 def _stop_worker(number: int, _: object) -> NoReturn:
     """Unwinds the stack, so that half-written files are removed."""
-    signal.signal(number, signal.SIG_IGN)  # a second signal would interrupt the clean-up
-    # The exception can get lost: Python ignores it in a finalizer, and a clean-up may replace it with another one.
-    # The alarm then kills the worker.
-    signal.alarm(STOP_SECONDS)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second signal would interrupt the clean-up
+    signal.alarm(STOP_SECONDS)  # this kills a worker whose clean-up hangs, or catches the exception
+    sys.unraisablehook = _stop_again
     sys.exit(128 + number)
+
+
+def _stop_again(ignored: "sys.UnraisableHookArgs") -> None:
+    """Python ignores an exception in a finalizer, so a stop that hit one is repeated a moment later.
+
+    Other errors here come from objects that the stop left half made, and are not worth a message.
+    """
+    if isinstance(ignored.exc_value, SystemExit):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -123,3 +124,65 @@ def test_no_worker_outlives_the_command(tmp_path, ending):
         assert b"Traceback" not in process.communicate()[1]
     until(lambda: not any(map(is_running, workers)))
     assert process.returncode and not list(tmp_path.glob("out/*/.writing*"))
+
+
+STUBBORN_WORK = """
+import os, signal, sys, time
+from stepwatch.daemon.system import process_pool
+
+def wait_for_the_kill():
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(600)
+
+class Finalized:
+    __del__ = lambda _: wait_for_the_kill()
+
+def in_a_finalizer(_):
+    Finalized()
+    while True:
+        pass
+
+def catching_everything(_):
+    try:
+        wait_for_the_kill()
+    except BaseException:
+        time.sleep(600)
+
+def with_a_failing_clean_up(_):
+    try:
+        wait_for_the_kill()
+    finally:
+        raise OSError
+
+process_pool.STOP_SECONDS = int(sys.argv[2])
+with process_pool.map_in_order(globals()[sys.argv[1]], range(2), 2) as results:
+    list(results)
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "alarm_seconds"), [("in_a_finalizer", 600), ("with_a_failing_clean_up", 600), ("catching_everything", 1)]
+)
+def test_a_worker_ends_with_its_parent_wherever_the_signal_finds_it(work, alarm_seconds):
+    command = [sys.executable, "-c", STUBBORN_WORK, work, str(alarm_seconds)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        workers = [int(process.stdout.readline()) for _ in range(2)]
+        process.kill()
+        try:
+            until(lambda: not any(map(is_running, workers)))
+        finally:
+            for worker in filter(is_running, workers):
+                os.kill(worker, signal.SIGKILL)
+        assert process.stderr.read() == b""
+
+
+def test_items_of_one_group_never_run_at_the_same_time(tmp_path):
+    def work(item):
+        (busy := tmp_path / item[0]).mkdir()
+        time.sleep(0.02)
+        busy.rmdir()
+        yield item
+
+    items = ["a1", "a2", "b1", "a3", "c1", "b2", "a4"]
+    with stream_in_order(work, items, 4, group=lambda item: item[0]) as streams:
+        assert [part for stream in streams for part in stream] == items

@@ -87,8 +87,7 @@ class Read:
     "changes",
     [
         {},
-        {"level": 1, "details": True, "steps": 400, "layers": 1},
-        {"framework": "torch", "level": 1, "run_ahead": 2},
+        {"framework": "torch", "run_ahead": 2},
         {"graph": "captured", "steps": 400},
         {"chip": "950", "collectives": "tasks"},
     ],

@@ -1,4 +1,4 @@
-"""Imports run one way, and the docs' links lead somewhere."""
+"""The tree keeps its shape, imports run one way, and the docs' links lead somewhere."""
 
 import ast
 import re
@@ -11,6 +11,13 @@ import pytest
 
 PROJECT = Path(__file__).parents[2]
 NOT_IN_THE_ENGINE = {"logging", "multiprocessing", "os", "pathlib", "socket", "tempfile", "threading", "time"}
+MOST_MODULES = 12
+# Each folder may import only those that come after it.
+LAYERS = {
+    "daemon": "cli commands trigger server live history reading discovery system".split(),
+    "stream": "simulator costs spikes alignment steps formats store columns".split(),
+}
+PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 
 
 def imports_of(folder):
@@ -18,7 +25,8 @@ def imports_of(folder):
         package = ".".join(("stepwatch", *path.parent.relative_to(PROJECT).parts))
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                yield resolve_name("." * node.level + (node.module or ""), package)
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{module}.{alias.name}" for alias in node.names)
             elif isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
 
@@ -33,8 +41,29 @@ def test_imports_run_one_way():
     assert "daemon" not in tops("exporters")
 
 
+@pytest.mark.parametrize("package", LAYERS)
+def test_each_folder_imports_only_those_below_it(package):
+    layers = LAYERS[package]
+    assert {path.parent.name for path in (PROJECT / package).glob("*/__init__.py")} == set(layers)
+    for place, layer in enumerate(layers):
+        above = tuple(f"stepwatch.{package}.{each}." for each in layers[:place])
+        assert [name for name in imports_of(f"{package}/{layer}") if f"{name}.".startswith(above)] == [], layer
+
+
+@pytest.mark.parametrize("folder", ["daemon", "stream", "exporters", "tests"])
+def test_a_top_folder_holds_few_modules(folder):
+    assert len(list((PROJECT / folder).glob("*.py"))) <= MOST_MODULES
+
+
+def test_the_list_of_packages_is_the_trees():
+    setuptools = PYPROJECT["tool"]["setuptools"]
+    modules = (path for top in setuptools["package-dir"].values() for path in (PROJECT / top).rglob("*.py"))
+    folders = {".".join(("stepwatch", *path.parent.relative_to(PROJECT).parts)) for path in modules}
+    assert sorted(setuptools["packages"]) == sorted(folders)
+
+
 def test_the_dependencies_are_what_the_source_imports():
-    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    project = PYPROJECT["project"]
     stated = project["dependencies"] + project["optional-dependencies"]["history"]
     ours, on_request = {"daemon", "exporters", "stream"}, {"pandas", "polars"}
     imported = set().union(*map(tops, ours)) - sys.stdlib_module_names - ours - on_request

@@ -10,7 +10,7 @@ import pytest
 def in_namespace(setup):
     """A command prefix, for `Daemon(through=...)`, that runs the shell command `setup` first."""
     prefix = ["unshare", "-Urm", "sh", "-c", f'{setup} && exec "$@"', "-"]
-    if subprocess.run([*prefix[:3], "true"], capture_output=True).returncode:
+    if subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode:
         pytest.skip("user namespaces are not allowed here")
     return prefix
 
@@ -19,9 +19,8 @@ def on_small_disk(folder, megabytes, files=100_000, then="true"):
     """Mounts a small file system on the folder, and runs the shell command `then` in it."""
     folder.mkdir(parents=True, exist_ok=True)
     place = shlex.quote(str(folder))
-    return in_namespace(
-        f"mount -t tmpfs -o size={megabytes}m,nr_inodes={files} none {place} && (cd {place}; {then}; true)"
-    )
+    mount = f"mount -t tmpfs -o size={megabytes}m,nr_inodes={files} none {place}"
+    return in_namespace(f"{mount} && (cd {place}; {then}; true)")
 
 
 def seen_by(daemon, path):
