@@ -12,9 +12,9 @@ from ..config import Config, ConfigError, TriggerSettings
 from ..server.client import Client
 from ..system.safe_text import describe, printable, text_of
 from ..trigger.job import REPLACED, SERVED, Job
-from ..trigger.observed_windows import ApiSight, DiskSight, WindowSource
+from ..trigger.observed_windows import ApiWindows, DiskWindows, WindowSource
 from ..trigger.request_file import RequestFile
-from ..trigger.saved_state import COMMAND, OTHER, Memory, recall
+from ..trigger.saved_state import COMMAND, OTHER, JobState, load_jobs
 from ..trigger.step_estimate import Aim
 
 LOOK_SECONDS = 0.5
@@ -33,21 +33,21 @@ def chosen_job(config: Config, folder: str | None, run: str | None) -> TriggerSe
 
 
 def _window_source(config: Config, settings: TriggerSettings, captures: Path | None) -> WindowSource | None:
-    output = RequestFile(settings.file).form.output
+    output = RequestFile(settings.file).config.output
     if captures:
-        return DiskSight([captures.resolve()])
+        return DiskWindows([captures.resolve()])
     try:
         client = Client(config.running_state_folder)
         client.json("steps", limit=0)
     except OSError:
         roots = [output] if output else [each.path for each in config.watches]
-        return DiskSight([Path(each).resolve() for each in roots]) if roots else None
-    return ApiSight(client)
+        return DiskWindows([Path(each).resolve() for each in roots]) if roots else None
+    return ApiWindows(client)
 
 
-def _memory_of(config: Config, settings: TriggerSettings) -> Memory:
+def _memory_of(config: Config, settings: TriggerSettings) -> JobState:
     """What the daemon has learnt of a job in its config. The daemon's own request counts as another program's."""
-    memory = recall(config.running_state_folder).get(text_of(settings.file), Memory())
+    memory = load_jobs(config.running_state_folder).get(text_of(settings.file), JobState())
     memory.misses = 0
     if memory.request:
         memory.request.reason = OTHER
@@ -59,8 +59,8 @@ class Capturing:
         self, config: Config, settings: TriggerSettings, captures: Path | None, start: int | None, replace: bool
     ) -> None:
         windows = _window_source(config, settings, captures)
-        memory = _memory_of(config, settings) if isinstance(windows, ApiSight) else Memory()
-        self._job = Job(settings, memory, windows or DiskSight([]), _say)
+        memory = _memory_of(config, settings) if isinstance(windows, ApiWindows) else JobState()
+        self._job = Job(settings, memory, windows or DiskWindows([]), _say)
         self._can_see, self._start, self._replace = windows is not None, start, replace
 
     def ask(self) -> None:
@@ -68,7 +68,7 @@ class Capturing:
         if obstacle := self._obstacle():
             raise click.ClickException(f"{obstacle}: give --wait to come after it, or --replace")
         self._first_request(file)
-        for changed in self._job.memory.loans:
+        for changed in self._job.state.changed_keys:
             value = json.dumps(changed.ours)
             _say(WARNING, f"{changed.key} stays {value} in the file; with --wait it would be put back")
 
@@ -90,8 +90,8 @@ class Capturing:
             file = look_again("the job was not free")
         try:
             self._first_request(file)
-            while job.memory.open or not job.outcomes[COMMAND, SERVED]:
-                file = look_again("no window ended" if job.memory.open else "no window came")
+            while job.state.open or not job.outcomes[COMMAND, SERVED]:
+                file = look_again("no window ended" if job.state.open else "no window came")
                 if job.outcomes[COMMAND, REPLACED]:
                     raise click.ClickException("no window came")
                 if not (job.is_busy or job.outcomes[COMMAND, SERVED]):
@@ -102,12 +102,12 @@ class Capturing:
                     job.tidy(job.follow(time.time()))
             except OSError as error:
                 _say(WARNING, f"the file was not put back as it was: {describe(error)}")
-        assert job.memory.last
-        click.echo(printable(f"the window has ended: {job.memory.last.folder}"))
+        assert job.state.last
+        click.echo(printable(f"the window has ended: {job.state.last.folder}"))
 
     def _obstacle(self) -> str:
         """A request is in the way only if it is known to lie ahead: any other may be a guess that has failed."""
-        memory, step = self._job.memory, self._job.aiming(time.time()).current_step
+        memory, step = self._job.state, self._job.estimate(time.time()).current_step
         if self._replace:
             return ""
         if memory.request and step and (memory.request.start or inf) > step:
@@ -115,13 +115,13 @@ class Capturing:
         return "a window is open" if memory.open else ""
 
     def _first_request(self, file: RequestFile) -> None:
-        step = self._job.aiming(time.time()).current_step
-        if not (self._start or step or file.form.takes_now):
+        step = self._job.estimate(time.time()).current_step
+        if not (self._start or step or file.config.takes_now):
             raise ConfigError(
-                f"this {file.form.framework} file must name a step, and no window of the job shows where it is: "
+                f"this {file.config.framework} file must name a step, and no window of the job shows where it is: "
                 "give --start-step, with a step that the job will reach in some seconds"
             )
-        if pending := self._job.memory.request:
+        if pending := self._job.state.request:
             _say(WARNING, f"this replaces a request for {pending}")
         if self._start and step and self._start <= step:
             _say(WARNING, f"the job seems to be past that step, near step {step}")
@@ -131,11 +131,11 @@ class Capturing:
         job, now = self._job, time.time()
         if self._start and job.asked:
             raise click.ClickException("no window came")
-        aim = Aim(self._start, inf) if self._start else job.aim(file.form, now)
+        aim = Aim(self._start, inf) if self._start else job.aim(file.config, now)
         request = job.ask(file, COMMAND, aim, job.settings.steps, job.settings.level, now)
-        step = job.aiming(now).current_step
+        step = job.estimate(now).current_step
         where = f"; if the job has kept its pace, it is near step {step}" if step else ""
-        click.echo(printable(f"asked {file.form.framework} for {request}, in {file.path}{where}"))
+        click.echo(printable(f"asked {file.config.framework} for {request}, in {file.path}{where}"))
 
 
 def _say(level: int, line: str) -> None:

@@ -58,13 +58,13 @@ class LiveHistory:
             log.error("steps are left out of the history until the state can be saved: `stepwatch history` adds them")
 
     def queue_steps(self) -> None:
-        """It comes before each saving of the state, so that no step is counted there and missing here."""
+        """Call this before the state is saved, so that no step is counted there but missing here."""
         self._recorder.queue_steps()
 
     def queue_kernels(self, reading: Reading, done: dict[int, int]) -> Iterator[None]:
         """`done` is how many of each device's steps this reading has queued the kernels of, or -1 for all.
 
-        Without room they wait in the spool. At the capture's end that fails it, so that it is read again later.
+        Without disk space they wait in the spool. At the capture's end that fails it, so that it is read again later.
         """
         assert self.config.history
         engine = reading.engine

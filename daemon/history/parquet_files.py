@@ -60,23 +60,23 @@ class Files:
         return len(rows)
 
     def _sift(self, partition: Partition, path: Path, rows: pa.Table) -> pa.Table:
-        """The rows that this file lacks. Those that it has in a poorer form are replaced in it."""
+        """Returns the rows that this file lacks. A row of the file is replaced if the new one knows more."""
         kind = KINDS[partition.table]
-        rising = rows[kind.rising].to_numpy()
+        rising = rows[kind.sort_column].to_numpy()
         low, high = rising.min(initial=NEVER), rising.max(initial=NO_TIME)
         is_held, is_better = np.zeros((2, len(rows)), bool)
-        names = list(dict.fromkeys(kind.keys + kind.telling))
+        names = list(dict.fromkeys(kind.keys + kind.preferred))
         replaced: dict[int, Array] = {}
         for group, (first, last) in enumerate(_ranges(path, partition) or ()):
             if first > high or last < low or not len(near := np.flatnonzero((rising >= first) & (rising <= last))):
                 continue
             with _opened(path, kind) as file:
                 old = file.read_row_group(group, names, use_threads=False)
-            places = np.flatnonzero(np.isin(old[kind.rising].to_numpy(), rising[near]))
+            places = np.flatnonzero(np.isin(old[kind.sort_column].to_numpy(), rising[near]))
             old, new = old.take(places), rows.select(names).take(near)
             match = kind.matches(new, old) if len(places) else np.full(len(near), -1)
             held = np.flatnonzero(match >= 0)
-            better = held[kind.worth(new)[held] > kind.worth(old)[match[held]]]
+            better = held[kind.quality(new)[held] > kind.quality(old)[match[held]]]
             is_held[near[held]] = is_better[near[better]] = True
             if len(better):
                 replaced[group] = places[match[better]]
@@ -88,13 +88,13 @@ class Files:
         """`without` is None for a new file, and else the rows to leave out of each of its groups."""
         kind = KINDS[partition.table]
         require_space(path.parent, self._floor, 0 if self._floor == 0 else FULL_BYTES)
-        # Readers pass over this name, and what a kill leaves of it goes at the next try.
+        # Readers skip this name. If a kill leaves the file behind, the next write removes it.
         scratch = path.with_name(f".{partition.worker}.writing")
         scratch.unlink(missing_ok=True)
         try:
             with open(scratch, "xb", opener=self._open) as file:
                 texts = kind.texts
-                # Plain text, since how a dictionary came to be would show in the bytes.
+                # Text is written plain, since the bytes must not depend on the order of Arrow's dictionary.
                 plain = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in kind.schema)
                 with pq.ParquetWriter(
                     file, plain, compression="zstd", use_dictionary=texts, store_schema=False
@@ -134,7 +134,7 @@ class Files:
 
 
 def _distinct(kind: Kind, rows: pa.Table) -> pa.Table:
-    order = np.argsort(-kind.worth(rows), kind="stable")
+    order = np.argsort(-kind.quality(rows), kind="stable")
     keys = rows.select(kind.keys).take(order)
     kept = order[kind.matches(keys, keys) == np.arange(len(rows))]
     return rows if len(kept) == len(rows) else rows.take(np.sort(kept))
@@ -185,7 +185,7 @@ def _has_room(path: Path, partition: Partition) -> bool:
 
 
 def _ranges(path: Path, partition: Partition) -> list[tuple[int, int]] | None:
-    """What each row group spans, or None if the file is damaged."""
+    """The range of the sort column in each row group, or None if the file is damaged."""
     status = path.stat()
     return _read_ranges(path, partition.table, (status.st_ino, status.st_size, status.st_mtime_ns))
 
@@ -196,7 +196,7 @@ def _read_ranges(path: Path, table: str, signature: tuple[int, int, int]) -> lis
     with path.open("rb") as file:
         try:
             footer = pq.read_metadata(file)
-            column, *_ = map(footer.schema.names.index, (kind.rising, *kind.keys, *kind.telling))
+            column, *_ = map(footer.schema.names.index, (kind.sort_column, *kind.keys, *kind.preferred))
         except (ValueError, OSError) as error:
             if getattr(error, "errno", None):
                 raise

@@ -48,7 +48,7 @@ class Queue:
             self._most_bytes = max(self._most_bytes, self.bytes)
 
     def partitions(self) -> dict[Partition, int]:
-        """With how many rows of each wait."""
+        """How many rows wait for each partition."""
         with self._lock:
             found = self._db.execute("SELECT partition, sum(rows) FROM batches GROUP BY partition").fetchall()
         return {msgspec.json.decode(key, type=Partition): rows for key, rows in found}

@@ -25,7 +25,7 @@ from ..system.safe_text import describe, text_of
 from .partitions import DAY_NS, KERNELS, SPIKES, STEPS, Partition
 from .queue import Batch, Queue
 
-FLUSH_BYTES = 16 << 20  # so much in the queues need not wait for its time
+FLUSH_BYTES = 16 << 20  # Queues of this size are flushed early.
 
 
 def history_folder(config: Config) -> Path:
@@ -118,7 +118,7 @@ class Recorder:
             yield
 
     def flush(self, config: Config, goes_on: Callable[[], bool] = lambda: True) -> tuple[dict[str, int], list[str]]:
-        """Writes what waits now. Gives the new rows by table, and the errors: their rows stay in the queue."""
+        """Write the queued rows. Returns the new rows by table, and the errors, whose rows stay queued."""
         import pyarrow as pa
 
         from .parquet_files import Files

@@ -21,9 +21,9 @@ _ARROW = {int: pa.int64(), bool: pa.bool_(), str: TEXT}
 _TIME = pa.timestamp("us", "UTC")  # Spark reads none in nanoseconds
 _WHO: dict[str, type] = {"worker": str, "rank": int, "stage": int, "device": int}
 _SOURCE: dict[str, type] = {"capture": str, "path": str, "pid": int}
-_FIGURES = [f"{name}_ns" for name in ("duration", *PHASES)]
+_DURATIONS = [f"{name}_ns" for name in ("duration", *PHASES)]
 _SPIKE: dict[str, type] = {
-    **dict.fromkeys(("step", "start_ns", *_FIGURES, *(f"normal_{name}" for name in _FIGURES), "period"), int),
+    **dict.fromkeys(("step", "start_ns", *_DURATIONS, *(f"normal_{name}" for name in _DURATIONS), "period"), int),
     "begins_regression": bool,
     **dict.fromkeys(("signals", "phase", "cause", "explanation"), str),
 }
@@ -31,18 +31,18 @@ _SPIKE: dict[str, type] = {
 
 class Kind(NamedTuple):
     schema: pa.Schema
-    rising: str  # a column that is the same in equal rows, by whose statistics most row groups need not be read
+    sort_column: str  # a column that is the same in equal rows, by whose statistics most row groups need not be read
     keys: list[str]
     matches: Callable[[pa.Table, pa.Table], Array]  # the first row of the second table that each of the first is, or -1
-    telling: list[str]  # a row that knows more of these, the first above all, replaces its like
+    preferred: list[str]  # Of two rows for one step, the one that knows more of these stays. The first counts most.
     rows_at_once: int
 
     @property
     def texts(self) -> list[str]:
         return [field.name for field in self.schema if field.type == TEXT]
 
-    def worth(self, rows: pa.Table) -> Array:
-        known = [_numbers(rows[name].is_valid()) for name in self.telling]
+    def quality(self, rows: pa.Table) -> Array:
+        known = [_numbers(rows[name].is_valid()) for name in self.preferred]
         known += [_numbers(rows[name]) > 0 for name in ("complete", "begins_regression") if name in rows.column_names]
         return np.array([1 << place for place in reversed(range(len(known)))]) @ np.array(known)  # type: ignore[no-any-return]
 
@@ -70,13 +70,13 @@ class _Step(NamedTuple):
 
     @property
     def content(self) -> tuple[object, ...]:
-        """What a copy of its capture has too. The rank of a known process may be learnt late."""
-        is_told = self.pid is not None and self.start_ns is not None
-        more = () if is_told else (self.rank, self.duration_ns, self.start_ns is None and self.capture)
+        """What stays the same in a copy of its capture. The rank of a known process may be learnt late."""
+        is_identified = self.pid is not None and self.start_ns is not None
+        more = () if is_identified else (self.rank, self.duration_ns, self.start_ns is None and self.capture)
         return self.step, self.device, self.start_ns, self.pid, *more
 
     def is_another_reading_of(self, other: "_Step") -> bool:
-        """Of two with one number and path, which another job may have used since."""
+        """Both have the same number and path, but another job may have used that path since."""
         if self.start_ns is None or other.start_ns is None:
             return self.duration_ns == other.duration_ns or None in (self.duration_ns, other.duration_ns)
         return -(self.duration_ns or 1) < self.start_ns - other.start_ns < (other.duration_ns or 1)
@@ -133,10 +133,10 @@ def _match_kernels(new: pa.Table, old: pa.Table) -> Array:
 
 _OF_STEPS = {name: kind for name, kind in STEP_TYPES.items() if name not in ("cut_short", "marks")}
 _OF_STEPS |= {"first_in_window": bool, "framework": str}
-_TELLING = ["duration_ns", "compute_ns", "device", "rank", "stage"]
+_PREFERRED = ["duration_ns", "compute_ns", "device", "rank", "stage"]
 KINDS = {
-    STEPS: Kind(_schema(_OF_STEPS), "step", [*_Step._fields, "complete"], _match_steps, _TELLING, 1 << 15),
-    SPIKES: Kind(_schema(_SPIKE), "step", [*_Step._fields, "begins_regression"], _match_steps, _TELLING, 1 << 13),
+    STEPS: Kind(_schema(_OF_STEPS), "step", [*_Step._fields, "complete"], _match_steps, _PREFERRED, 1 << 15),
+    SPIKES: Kind(_schema(_SPIKE), "step", [*_Step._fields, "begins_regression"], _match_steps, _PREFERRED, 1 << 13),
     KERNELS: Kind(_schema(KERNEL_TYPES), "device_start_ns", _KERNEL_KEYS, _match_kernels, ["step", "op"], 1 << 18),
 }
 

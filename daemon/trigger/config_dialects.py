@@ -18,8 +18,8 @@ class ChangedKey(msgspec.Struct, frozen=True):
     theirs: Any  # None: the key was not there
 
 
-class Form:
-    """The file's content. Raises ValueError if neither framework would take it."""
+class ProfilerConfig:
+    """The content of profiler_config.json. Raises ValueError if neither framework would take it."""
 
     def __init__(self, content: Any) -> None:
         if not isinstance(content, dict):
@@ -33,7 +33,7 @@ class Form:
         if not isinstance(content.get(_TORCH_OPTIONS) or {}, dict):
             raise ValueError(f"{_TORCH_OPTIONS} is not an object")
         try:
-            msgspec.json.encode(content)  # a loan is saved with the key's own value
+            msgspec.json.encode(content)  # A changed key's earlier value must be storable in trigger.json.
         except UnicodeEncodeError:
             raise ValueError("a text in it has an escape that is no character") from None
         self.content: dict[str, Any] = deepcopy(content)
@@ -60,7 +60,7 @@ class Form:
 
     @property
     def is_unused(self) -> bool:
-        """As the job writes it when there is none."""
+        """Whether it is still the default file, which the job writes when it finds none."""
         return not self.asks and self.content.get("stop_step", -1) == -1
 
     @property
@@ -90,7 +90,10 @@ class Form:
         return activities in (0, 1) or "CPU" in str(activities).upper()
 
     def ask(self, start: int | None, steps: int, level: int | None) -> list[ChangedKey]:
-        """None starts at once. The framework's own analysis would stop the job for seconds, so it is turned off."""
+        """Request a window. A `start` of None means at once.
+
+        The framework's own analysis would stop the job for seconds, so it is turned off.
+        """
         own = self.content
         if self.is_torch:
             own |= {"start_step": start or NOW, "active": steps}
@@ -107,23 +110,23 @@ class Form:
         if level is not None:
             is_numeric = not self.is_torch and (type(own[_LEVEL]) is int if _LEVEL in own else is_old)
             wanted[_LEVEL] = level if is_numeric else f"Level{level}"
-        loans = [ChangedKey(key, ours, theirs) for key, ours in wanted.items() if (theirs := self._get(key)) != ours]
-        for loan in loans:
-            self._set(loan.key, loan.ours)
-        return loans
+        changes = [ChangedKey(key, ours, theirs) for key, ours in wanted.items() if (theirs := self._get(key)) != ours]
+        for change in changes:
+            self._set(change.key, change.ours)
+        return changes
 
     def withdraw(self) -> None:
-        """stop_step stays: with -1 there, MindSpore's callback would never close a window that is open."""
+        """Cancel the request. stop_step stays, since with -1 MindSpore would never close an open window."""
         if not self.is_torch:
             self.content["start_step"] = -1
         elif self.start or "mstx" in self._table(_LEVEL):
             self.content["start_step"] = 0
 
-    def give_back(self, loans: list[ChangedKey]) -> None:
-        """A value that someone has changed since is theirs."""
-        for loan in loans:
-            if self._get(loan.key) == loan.ours:
-                self._set(loan.key, loan.theirs)
+    def restore_keys(self, changes: list[ChangedKey]) -> None:
+        """Give the keys their earlier values, except those that someone else has changed since."""
+        for change in changes:
+            if self._get(change.key) == change.ours:
+                self._set(change.key, change.theirs)
 
     def _table(self, key: str) -> dict[str, Any]:
         return self.content.get(_TORCH_OPTIONS) or {} if self.is_torch and key == _LEVEL else self.content

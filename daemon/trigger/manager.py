@@ -12,8 +12,8 @@ from ..config import TriggerSettings
 from ..live.loop import Service
 from ..system.safe_text import describe, text_of
 from .job import OUTCOMES, Job
-from .observed_windows import DaemonSight
-from .saved_state import SCHEDULE, SPIKE, Memory, Request, encode, keep, recall
+from .observed_windows import DaemonWindows
+from .saved_state import SCHEDULE, SPIKE, JobState, Request, encode, load_jobs, save_jobs
 from .schedule import tend
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,12 @@ _BECAUSE = {SCHEDULE: "by the schedule", SPIKE: "after a spike"}
 
 class Triggers(Collector):
     def __init__(self, service: Service) -> None:
-        self._service, self._sight = service, DaemonSight(service)
-        self._state = service.registry.config.state_folder
-        self._memories = recall(self._state)
-        self._saved = encode(self._memories)
+        self._service, self._windows = service, DaemonWindows(service)
+        self._folder = service.registry.config.state_folder
+        self._states = load_jobs(self._folder)
+        self._saved = encode(self._states)
         # A section may have been taken out while the daemon was down, with its request still in the file.
-        left = (name for name, memory in self._memories.items() if memory.request or memory.loans)
+        left = (name for name, state in self._states.items() if state.request or state.changed_keys)
         self._jobs = {name: self._new_job(name, TriggerSettings(path=name)) for name in left}
         self._problems: dict[str, str] = {}
         self._due: dict[str, float] = {}
@@ -60,7 +60,7 @@ class Triggers(Collector):
         self._families = list(self._describe()) if self._jobs else []
 
     def _new_job(self, name: str, settings: TriggerSettings) -> Job:
-        return Job(settings, self._memories.setdefault(name, Memory()), self._sight, partial(_say, name), self._save)
+        return Job(settings, self._states.setdefault(name, JobState()), self._windows, partial(_say, name), self._save)
 
     def _tend(self, name: str, job: Job, is_wanted: bool) -> None:
         now = time.time()
@@ -79,10 +79,10 @@ class Triggers(Collector):
                 _say(name, logging.INFO, "it can be used now")
 
     def _save(self) -> None:
-        if (encoded := encode(self._memories)) == self._saved:
+        if (encoded := encode(self._states)) == self._saved:
             return
         try:
-            keep(self._state, encoded)
+            save_jobs(self._folder, encoded)
         except OSError as error:
             if not self._is_unsaved:
                 log.error("the requests cannot be saved, so a restart would forget them: %s", describe(error))
@@ -113,13 +113,13 @@ class Triggers(Collector):
                 for outcome in OUTCOMES:
                     outcomes.add_metric([name, reason, outcome], job.outcomes[reason, outcome])
             profiled.add_metric([name], job.profiled_steps)
-            memory = job.memory
-            window = memory.open or memory.last
+            state = job.state
+            window = state.open or state.last
             values = (
                 name not in self._problems,
-                bool(memory.request and memory.request.is_ours),
-                memory.misses,
-                None if memory.misses else job.aiming(time.time()).current_step,
+                bool(state.request and state.request.is_ours),
+                state.misses,
+                None if state.misses else job.estimate(time.time()).current_step,
                 window.opened_at if window else None,
             )
             for family, value in zip(gauges, values, strict=True):
@@ -130,10 +130,10 @@ class Triggers(Collector):
 
 def _report(name: str, job: Job, request: Request, now: float) -> None:
     who = f"asked for {request}, {_BECAUSE[request.reason]}" if request.is_ours else f"someone else asks for {request}"
-    step = None if job.memory.misses else job.aiming(now).current_step
+    step = None if job.state.misses else job.estimate(now).current_step
     where = f"the job is near step {step}" if step else "the job's step is unknown"
     _say(name, logging.INFO, f"{who}; {where}, and the request stands for {request.give_up_at - now:.0f} s")
-    if request.is_ours and job.memory.misses == MISSES_BEFORE_ADVICE:
+    if request.is_ours and job.state.misses == MISSES_BEFORE_ADVICE:
         advice = (
             "the job does not answer. If it runs, see that its windows go to a watched folder, and point the way "
             "with `stepwatch capture --start-step N`, for a step that it will soon reach"

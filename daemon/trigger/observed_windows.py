@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from ...exporters.series.series import Series
 from ...stream.columns.rows import SECOND
 from ...stream.results import Step
 from ..discovery.names import named, window_order
@@ -26,8 +27,8 @@ _CLOSED = State.FINISHED, State.INCOMPLETE, State.HELD, State.FAILED
 SURVEYED = 64  # captures on disk, newest first
 
 
-class Seen(NamedTuple):
-    """One process' part of a window."""
+class ObservedCapture(NamedTuple):
+    """One process's part of a window."""
 
     source: Source
     run: str
@@ -57,10 +58,10 @@ class Seen(NamedTuple):
 
 
 class WindowSource(Protocol):
-    def captures(self, idle_at_most: float) -> Iterable[Seen]: ...
+    def captures(self, idle_at_most: float) -> Iterable[ObservedCapture]: ...
 
     def steps(self, run: str, count: int) -> list[Step]:
-        """The latest of one rank."""
+        """The latest steps of one of the run's ranks."""
         return []
 
     def last_spike(self, run: str) -> float:
@@ -68,43 +69,43 @@ class WindowSource(Protocol):
         return 0
 
 
-class DaemonSight(WindowSource):
-    """For the daemon's own loop."""
+class DaemonWindows(WindowSource):
+    """Use it only in the daemon's loop, which needs no lock to read the series."""
 
     def __init__(self, service: Service) -> None:
         self._service, self._registry = service, service.registry
 
-    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+    def captures(self, idle_at_most: float) -> Iterable[ObservedCapture]:
         for each in self._service.captures.values():
             if each.named.pid and (idle := each.idle_seconds) <= idle_at_most:
                 steps = each.view()["steps"]
-                yield Seen(each.source, each.named.run, each.state in _CLOSED, each.modified_ns > 0, idle, steps)
+                yield ObservedCapture(
+                    each.source, each.named.run, each.state in _CLOSED, each.modified_ns > 0, idle, steps
+                )
 
     def steps(self, run: str, count: int) -> list[Step]:
-        with self._registry.lock:
-            own = [series for labels, series in self._registry.series.items() if labels.run == run]
-            latest = max(own, key=lambda series: series.last_end, default=None)
-            return [each.step for each in latest.monitor.window.steps()[-count:]] if latest else []
+        latest = max(self._series_of(run), key=lambda series: series.last_end, default=None)
+        return [each.step for each in latest.monitor.window.steps()[-count:]] if latest else []
 
     def last_spike(self, run: str) -> float:
-        with self._registry.lock:
-            own = [series for labels, series in self._registry.series.items() if labels.run == run]
-            return max(
-                (each.detected_at for series in own for each in series.monitor.spikes if not each.period), default=0
-            )
+        spikes = (spike for series in self._series_of(run) for spike in series.monitor.spikes)
+        return max((spike.detected_at for spike in spikes if not spike.period), default=0)
+
+    def _series_of(self, run: str) -> list[Series]:
+        return [series for labels, series in self._registry.series.items() if labels.run == run]
 
 
-class ApiSight(WindowSource):
+class ApiWindows(WindowSource):
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+    def captures(self, idle_at_most: float) -> Iterable[ObservedCapture]:
         for run in self._client.json("runs")["runs"]:
             for each in run["captures"]:
                 if (idle := each["idle_seconds"]) <= idle_at_most:
                     source = Source(Path(each["path"]))
                     has_data = each["steps"] > 0 or survey(source).bytes > 0
-                    yield Seen(source, run["run"], each["state"] in _CLOSED, has_data, idle, each["steps"])
+                    yield ObservedCapture(source, run["run"], each["state"] in _CLOSED, has_data, idle, each["steps"])
 
     def steps(self, run: str, count: int) -> list[Step]:
         views = self._client.json("steps", run=run, limit=count)["steps"]
@@ -112,11 +113,11 @@ class ApiSight(WindowSource):
         return msgspec.convert([{key: each[key] for key in ("step", "duration_ns")} for each in own], list[Step])
 
 
-class DiskSight(WindowSource):
+class DiskWindows(WindowSource):
     def __init__(self, roots: list[Path]) -> None:
         self._roots = roots
 
-    def captures(self, idle_at_most: float) -> Iterable[Seen]:
+    def captures(self, idle_at_most: float) -> Iterable[ObservedCapture]:
         sources = (source for root in self._roots for source in walk(root, lambda *_: None) if source)
         for source in nlargest(SURVEYED, sources, key=window_order):
             signature, changed_ns = survey(source), 0
@@ -125,4 +126,4 @@ class DiskSight(WindowSource):
             idle = time.time() - max(changed_ns, signature.changed_ns) / SECOND
             has_ended = signature.has_ended and idle > WEAK_SETTLE_SECONDS
             if idle <= idle_at_most:
-                yield Seen(source, named(source, None).run, has_ended, signature.bytes > 0, idle, 0)
+                yield ObservedCapture(source, named(source, None).run, has_ended, signature.bytes > 0, idle, 0)

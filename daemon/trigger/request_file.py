@@ -14,13 +14,13 @@ from pathlib import Path
 
 from ...stream.columns.rows import SECOND
 from ..system.safe_open import open_plain
-from .config_dialects import Form
+from .config_dialects import ProfilerConfig
 
 MAX_BYTES = 1 << 16  # the frameworks' own files take 1 KB
 _ACL = "system.posix_acl_access"
 
 
-class Untouched(OSError):
+class UnusableFile(OSError):
     """The file cannot be used, and is as it was."""
 
     def __init__(self, path: Path, cause: str, fix: str) -> None:
@@ -28,7 +28,7 @@ class Untouched(OSError):
         self.cause, self.fix = cause, fix
 
 
-class Missing(Untouched):
+class Missing(UnusableFile):
     pass
 
 
@@ -37,7 +37,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class RequestFile:
-    """The file as it is now. Raises Untouched."""
+    """The file as it is now. Raises UnusableFile."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._acl = path, b""
@@ -52,16 +52,16 @@ class RequestFile:
         except OSError as error:
             real = os.path.realpath(path.parent)
             fix = "make it a plain file that this user can read" if real == str(path.parent) else f"name {real}"
-            raise Untouched(path, str(error.strerror), fix) from None
-        self.form = self._parse(data)
-        if not self.form.is_torch and self.status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            raise Untouched(path, "others may write it, which ends MindSpore's poller", "run chmod go-w on it")
+            raise UnusableFile(path, str(error.strerror), fix) from None
+        self.config = self._parse(data)
+        if not self.config.is_torch and self.status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise UnusableFile(path, "others may write it, which ends MindSpore's poller", "run chmod go-w on it")
 
-    def _parse(self, data: bytes) -> Form:
+    def _parse(self, data: bytes) -> ProfilerConfig:
         try:
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES >> 10} KiB")
-            return Form(json.loads(data.decode("utf-8-sig")))
+            return ProfilerConfig(json.loads(data.decode("utf-8-sig")))
         except json.JSONDecodeError as error:
             cause = f"it is half-written, or is not JSON: {error}"
         except UnicodeDecodeError as error:
@@ -70,13 +70,13 @@ class RequestFile:
             cause = "its values are nested too deeply"
         except ValueError as error:
             cause = str(error)
-        raise Untouched(self.path, cause, "mend it, or delete it so that the job writes its own at its next start")
+        raise UnusableFile(self.path, cause, "mend it, or delete it so that the job writes its own at its next start")
 
     def replace(self, unnoticed: bool = False) -> int:
-        """Writes `form`, and gives the new modification time. The pollers go by that time alone."""
-        data = (json.dumps(self.form.content, indent=4) + "\n").encode()
+        """Write `config`, and return the new modification time. The pollers go by that time alone."""
+        data = (json.dumps(self.config.content, indent=4) + "\n").encode()
         if len(data) > MAX_BYTES:
-            raise Untouched(
+            raise UnusableFile(
                 self.path, f"it would grow past {MAX_BYTES >> 10} KiB", "take out the keys that the job does not read"
             )
         before = self.status.st_mtime_ns
@@ -84,12 +84,12 @@ class RequestFile:
         modified = before if unnoticed else max(time.time_ns(), (before // SECOND + 1) * SECOND)
         try:
             return self._rename_into_place(data, modified)
-        except Untouched:
+        except UnusableFile:
             raise
         except OSError as error:
             is_denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
             fix = self.fix_for_rights if is_denied else "see to the folder and its disk"
-            raise Untouched(self.path, f"its folder cannot be written: {error.strerror}", fix) from None
+            raise UnusableFile(self.path, f"its folder cannot be written: {error.strerror}", fix) from None
 
     @property
     def fix_for_rights(self) -> str:
@@ -111,7 +111,7 @@ class RequestFile:
                     file.flush()
                     os.fsync(handle)
                     os.utime(handle, ns=(modified, modified))
-                    self._give_rights(handle)
+                    self._copy_permissions(handle)
                     modified = os.fstat(handle).st_mtime_ns  # the file system may round it
                 # An edit between this look and the rename is lost. Editors take no lock that we could share.
                 self._require_unchanged(folder)
@@ -125,9 +125,9 @@ class RequestFile:
     def _require_unchanged(self, folder: int) -> None:
         """This also shows that the folder is still the one that was read, and no link has taken its place."""
         if _version(os.stat(self.path.name, dir_fd=folder, follow_symlinks=False)) != _version(self.status):
-            raise Untouched(self.path, "someone else changed it at the same moment", "try again")
+            raise UnusableFile(self.path, "someone else changed it at the same moment", "try again")
 
-    def _give_rights(self, handle: int) -> None:
+    def _copy_permissions(self, handle: int) -> None:
         """The owner comes last, since only the owner may set the rest."""
         old, new = self.status, os.fstat(handle)
         try:
@@ -141,4 +141,4 @@ class RequestFile:
                 os.fchown(handle, old.st_uid, old.st_gid)
         except OSError as error:
             cause = f"its owner ({old.st_uid}:{old.st_gid}) and mode cannot be kept: {error.strerror}"
-            raise Untouched(self.path, cause, self.fix_for_rights) from None
+            raise UnusableFile(self.path, cause, self.fix_for_rights) from None

@@ -1,12 +1,11 @@
 """What is known of a job, and the file in the state folder that keeps it across restarts. Times are Unix seconds."""
 
 import logging
-import os
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from ..system.disk import replacing
 from ..system.safe_text import describe
 from .config_dialects import ChangedKey
 
@@ -34,7 +33,7 @@ class Request(msgspec.Struct, kw_only=True):
 
 
 class Window(msgspec.Struct, kw_only=True):
-    """One that the job has begun. It is the only way to learn the job's step."""
+    """A window that the job has begun. It is the only way to learn the job's step."""
 
     folder: str
     run: str
@@ -44,31 +43,31 @@ class Window(msgspec.Struct, kw_only=True):
     level: int = 0
     is_deep: bool = False
     stamps: dict[str, str] = {}  # in its folders' names, by process
-    pid: int | None = None  # of one of those, if it was seen running here
+    pid: int | None = None  # The host's pid of one of those processes, if it was seen running here.
 
 
-class Memory(msgspec.Struct, kw_only=True):
+class JobState(msgspec.Struct, kw_only=True):
     file_ns: int = 0  # the file's modification time at the last look
     search_from: float | None = None  # when a job whose step is unknown may have begun
-    round_began: float = 0  # of the guesses at such a job
+    round_began: float = 0  # When the present round of guesses at such a job's step began.
     request: Request | None = None
-    loans: list[ChangedKey] = []
+    changed_keys: list[ChangedKey] = msgspec.field(default_factory=list, name="loans")
     misses: int = 0  # requests in a row that gave no window
     open: Window | None = None
     last: Window | None = None
     has_ended: bool = False  # the process of `last` is gone, and its step says nothing of the next one's
-    owed_steps: float = 0  # profiled steps that the budget had not yet paid for when `last` began, with its own
-    profiled_pace: float | None = None  # seconds for a step in `last`, or on the way to it if that is less
-    measured_pace: float | None = None  # and from the window before it to `last`
+    owed_steps: float = 0  # Profiled steps that the budget has not covered yet, up to the end of `last`.
+    profiled_pace: float | None = None  # Seconds per step in `last`, or before it if that is less.
+    measured_pace: float | None = None  # Seconds per step between the last two windows.
 
 
 class _Saved(msgspec.Struct):
     version: int
-    jobs: dict[str, Memory]
+    jobs: dict[str, JobState]
 
 
-def recall(state: Path) -> dict[str, Memory]:
-    """By the path of each job's file."""
+def load_jobs(state: Path) -> dict[str, JobState]:
+    """Read the saved jobs, by the path of each one's profiler_config.json."""
     path = state / FILE
     try:
         saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
@@ -82,14 +81,10 @@ def recall(state: Path) -> dict[str, Memory]:
     return saved.jobs
 
 
-def encode(jobs: dict[str, Memory]) -> bytes:
+def encode(jobs: dict[str, JobState]) -> bytes:
     return msgspec.json.encode(_Saved(VERSION, jobs))
 
 
-def keep(state: Path, encoded: bytes) -> None:
-    spare = state / f"{FILE}.new"
-    with open(spare, "wb", opener=partial(os.open, mode=0o600)) as file:
+def save_jobs(state: Path, encoded: bytes) -> None:
+    with replacing(state / FILE, scratch_name=f"{FILE}.new") as file:
         file.write(encoded)
-        file.flush()
-        os.fsync(file.fileno())
-    spare.replace(state / FILE)

@@ -6,17 +6,17 @@ from .job import Job
 from .request_file import RequestFile
 from .saved_state import SCHEDULE, SPIKE, Request
 
-SPIKE_SECONDS = 3600  # an older one says little of the job as it is now
+SPIKE_SECONDS = 3600  # An older spike says little about the job as it is now
 
 
 def tend(job: Job, now: float) -> Request | None:
-    """Gives the request that has been made since the last call, by us or by someone else. Raises Untouched."""
-    before, file = job.memory.request, job.follow(now)
+    """Returns the request made since the last call, by us or by someone else. Raises UnusableFile."""
+    before, file = job.state.request, job.follow(now)
     if job.is_busy:
         job.renew(file, now)
     elif not _ask_if_due(job, file, now):
         job.tidy(file)
-    return None if job.memory.request is before else job.memory.request
+    return None if job.state.request is before else job.state.request
 
 
 def _ask_if_due(job: Job, file: RequestFile, now: float) -> Request | None:
@@ -25,37 +25,34 @@ def _ask_if_due(job: Job, file: RequestFile, now: float) -> Request | None:
     A routine window waits until nothing is owed. Spikes show only in windows, so a deeper one may begin while one
     routine window is still owed, and the next routine one waits for both.
     """
-    settings, memory, form = job.settings, job.memory, file.form
+    settings, state, config = job.settings, job.state, file.config
     if _has_spiked(job, now):
-        form.give_back(memory.loans)
-        routine = form.level if settings.level is None else settings.level
+        config.restore_keys(state.changed_keys)
+        routine = config.level if settings.level is None else settings.level
         level: int | None = min(2, routine + 1) if settings.spike_level is None else settings.spike_level
-        reason, steps, credit, seconds = (
-            SPIKE,
-            settings.spike_steps or settings.steps,
-            settings.steps + form.warmup,
-            0.0,
-        )
+        reason, steps = SPIKE, settings.spike_steps or settings.steps
+        credit, seconds = settings.steps + config.warmup, 0.0
     elif settings.every_minutes:
-        reason, steps, level, credit, seconds = SCHEDULE, settings.steps, settings.level, 0, 60 * settings.every_minutes
+        reason, steps, level = SCHEDULE, settings.steps, settings.level
+        credit, seconds = 0, 60 * settings.every_minutes
     else:
         return None
-    aiming, last = job.aiming(now), memory.last
-    gap = max(0, memory.owed_steps - credit) * 100 / settings.budget_percent  # in steps, from the last window's start
-    aim = job.aim(form, now, earliest=ceil(gap - aiming.steps_since_last))
-    needed = max(gap, seconds / aiming.pace) if aiming.pace else 0
-    if not last or (aim.start and memory.has_ended):
+    estimate, last = job.estimate(now), state.last
+    gap = max(0, state.owed_steps - credit) * 100 / settings.budget_percent  # in steps, from the last window's start
+    aim = job.aim(config, now, earliest=ceil(gap - estimate.steps_since_last))
+    needed = max(gap, seconds / estimate.pace) if estimate.pace else 0
+    if not last or (aim.start and state.has_ended):
         is_due = True  # the request awaits a new job, at a step that the budget allows
     elif aim.start and last.start and aim.start - last.start >= needed > 0:
         is_due = True  # it is written ahead of its time, by the margin for error
     else:
-        is_due = now - last.opened_at >= seconds and aiming.steps_since_last >= needed
+        is_due = now - last.opened_at >= seconds and estimate.steps_since_last >= needed
     return job.ask(file, reason, aim, steps, level, now) if is_due else None
 
 
 def _has_spiked(job: Job, now: float) -> bool:
-    """A deeper window's steps are slower for being so, and ask for no other."""
-    last = job.memory.last
-    if not (job.settings.after_spike and last) or last.is_deep or job.memory.has_ended:
+    """A higher level slows the steps down, so a spike in such a window asks for no further one."""
+    last = job.state.last
+    if not (job.settings.after_spike and last) or last.is_deep or job.state.has_ended:
         return False
-    return job.sight.last_spike(last.run) >= max(last.opened_at, now - SPIKE_SECONDS)
+    return job.windows.last_spike(last.run) >= max(last.opened_at, now - SPIKE_SECONDS)

@@ -9,10 +9,10 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from ..config import TriggerSettings
-from .saved_state import Memory
+from .saved_state import JobState
 
 FIRST_STEP = 20  # earlier ones compile and fill caches
-# The guesses at an unknown pace. Each costs the ones after it time, so those that are quickly refuted come first.
+# Guesses at an unknown pace, in seconds per step. Each delays the next, so those that fail quickly come first.
 PACES = (0.02, 0.16), (0.005, 0.02), (0.16, 30.0)
 YOUNG_SECONDS = 180  # an older file is more likely left from an earlier job, or belongs to a slow one
 HOLD_SECONDS = 6 * 3600  # for a job that may be gone. It grows with each round of guesses
@@ -35,23 +35,23 @@ class _Guess(NamedTuple):
     hold: float = inf
 
 
-class Aiming:
+class StepEstimate:
     """`is_alive` says that the process of the last window runs on this host."""
 
-    def __init__(self, memory: Memory, settings: TriggerSettings, is_alive: bool, now: float) -> None:
-        self._memory, self._settings, self._is_alive, self._now = memory, settings, is_alive, now
+    def __init__(self, state: JobState, settings: TriggerSettings, is_alive: bool, now: float) -> None:
+        self._state, self._settings, self._is_alive, self._now = state, settings, is_alive, now
         # Profiled steps are slower than others, and a long mean holds checkpoints: the truth is near both.
-        known = [each for each in (memory.measured_pace, memory.profiled_pace) if each]
+        known = [each for each in (state.measured_pace, state.profiled_pace) if each]
         self._paces = known or ([settings.step_seconds] if settings.step_seconds else [])
         self.pace = self._paces[0] if self._paces else None
         # From the write to the job's knowing of it. torch_npu polls once in a step's time.
         self._lead = 1.5 * settings.poll_seconds + 1 + 2 * (self.pace or 0)
         self._grace = 2 * self._lead + 5  # for a window's folder to be made and found
-        self._last = memory.last if memory.last and not memory.has_ended else None
+        self._last = state.last if state.last and not state.has_ended else None
 
     @property
     def steps_since_last(self) -> float:
-        last = self._memory.last
+        last = self._state.last
         return max(0, self._now - last.opened_at) / self.pace if last and self.pace else 0
 
     @property
@@ -68,7 +68,7 @@ class Aiming:
 
     def at_once(self) -> Aim:
         patience = 2 * self._grace
-        return Aim(None, self._now + max(patience, min(LONGEST_RETRY_SECONDS, patience * (1 + self._memory.misses))))
+        return Aim(None, self._now + max(patience, min(LONGEST_RETRY_SECONDS, patience * (1 + self._state.misses))))
 
     def ahead(self, earliest: int = 0) -> Aim:
         guess = self._guess()
@@ -80,7 +80,7 @@ class Aiming:
         return Aim(start, self._reached_by(start, guess))
 
     def patience_with(self, start: int | None, asked_at: float) -> float:
-        """Until when someone else's request stands. Another host's daemon should give up its own first."""
+        """When we stop waiting for someone else's request. Another host's daemon should give up its own first."""
         if start is None:
             return asked_at + 4 * self._grace
         if self.current_step and self._last and self._last.start:
@@ -95,7 +95,7 @@ class Aiming:
         return min(until, self._now + guess.hold) + self._grace
 
     def _guess(self) -> _Guess:
-        misses, last = self._memory.misses, self._last
+        misses, last = self._state.misses, self._last
         if not (last and last.start and self._paces):
             return self._blind_guess()
         if self._is_alive:
@@ -108,7 +108,7 @@ class Aiming:
         return self._around(0 if turn == 2 else last.start, last.opened_at, rounds + (turn == 1), hold)
 
     def _around(self, step: int, at: float, misses: int, hold: float) -> _Guess:
-        spread, cost = SPREAD + misses, 1 if self._memory.measured_pace else PROFILING_COST
+        spread, cost = SPREAD + misses, 1 if self._state.measured_pace else PROFILING_COST
         return _Guess(step, at, min(self._paces) / spread / cost, max(self._paces) * spread, hold)
 
     def _new_job(self, at: float, hold: float) -> _Guess:
@@ -116,16 +116,16 @@ class Aiming:
         return _Guess(0, at, min(self._paces) / 2, inf, hold)
 
     def _blind_guess(self) -> _Guess:
-        born = self._memory.search_from or self._now
-        rounds, turn = divmod(self._memory.misses, len(PACES) + bool(self._paces))
+        born = self._state.search_from or self._now
+        rounds, turn = divmod(self._state.misses, len(PACES) + bool(self._paces))
         hold = HOLD_SECONDS * (rounds + 1)
         # Rounds take turns between a job that is as old as the file, and one that has just begun.
         if self._paces and turn == 0:
             return self._new_job(self._now if rounds % 2 else born, hold)
-        began = self._memory.round_began if turn else self._now
+        began = self._state.round_began if turn else self._now
         is_as_old = rounds % 2 or (not rounds and began - born < YOUNG_SECONDS)
         return _Guess(0, born if is_as_old else began, *PACES[turn - bool(self._paces)], hold)
 
     @property
     def begins_a_round(self) -> bool:
-        return not self._memory.misses % (len(PACES) + bool(self._paces))
+        return not self._state.misses % (len(PACES) + bool(self._paces))

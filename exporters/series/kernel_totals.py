@@ -10,7 +10,7 @@ from ...stream.store.op_types import OTHER
 KERNEL_TYPES = 20
 COLLECTIVE_TYPES = 12
 CANDIDATES = 200
-MEMORY = 0.95  # of a type's weight, from one step to the next
+DECAY = 0.95  # The share of a type's weight that is left after each step.
 
 
 class TopTypes:
@@ -21,7 +21,7 @@ class TopTypes:
         self._weights: dict[str, float] = {}
 
     def add(self, by_type: Counter[str]) -> None:
-        weights = Counter({kind: weight * MEMORY for kind, weight in self._weights.items()})
+        weights = Counter({kind: weight * DECAY for kind, weight in self._weights.items()})
         weights.update(by_type)
         weights.pop(OTHER, None)
         self._weights = dict(weights.most_common(CANDIDATES))
@@ -39,7 +39,7 @@ class TopTypes:
             self.totals[kind if kind in self.totals else OTHER] += ns
 
 
-class Work:
+class KernelTotals:
     def __init__(self) -> None:
         self.kernel_types = TopTypes()
         self.collective_ns: Counter[str] = Counter()

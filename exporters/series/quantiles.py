@@ -29,7 +29,7 @@ class Recent:
         self._stats = None
 
     def stats(self, now: float) -> dict[str, dict[str, int]]:
-        """By figure, then by statistic."""
+        """By phase, then by statistic."""
         self._expire(now)
         if self._stats is None:
             self._stats = {}

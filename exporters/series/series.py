@@ -9,7 +9,7 @@ from ...stream.columns.rows import SECOND
 from ...stream.results import PHASES, Finished, Step
 from ...stream.spikes.baseline import STEP, figures_of
 from ...stream.spikes.monitor import Monitor, Spike
-from .kernel_totals import Work
+from .kernel_totals import KernelTotals
 from .labels import Labels, RankInfo
 from .quantiles import LEAST_STEPS, Recent
 from .run_state import Activity
@@ -59,7 +59,7 @@ class Series:
         self.info = RankInfo()
         self.monitor = Monitor(window_steps)
         self.activity = Activity(quiet_seconds)
-        self.spikes, self.recent, self.work = SpikeCounts(bool(labels.device)), Recent(), Work()
+        self.spikes, self.recent, self.work = SpikeCounts(bool(labels.device)), Recent(), KernelTotals()
         self.steps = self.incomplete_steps = 0
         self.bucket_counts = [0] * (len(DURATION_BUCKETS) + 1)
         self.duration_ns = 0

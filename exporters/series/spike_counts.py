@@ -32,7 +32,7 @@ class SpikeCounts:
         for signal in signals:
             self.last_time[signal] = now
             self.last_excess_ns[signal] = spike.figures[signal] - spike.normal[signal]
-        # Its earlier returns could not be told from other spikes. They must not add up to a page now.
+        # Its earlier occurrences looked like ordinary spikes. They must not add up to a page now.
         if spike.period:
             for earlier, its_signals in self._recent:
                 if (number - earlier) % spike.period == 0:

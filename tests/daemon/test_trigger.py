@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from stepwatch.daemon.config import ConfigError, load
-from stepwatch.daemon.trigger.request_file import RequestFile, Untouched
-from stepwatch.daemon.trigger.saved_state import recall
+from stepwatch.daemon.trigger.request_file import RequestFile, UnusableFile
+from stepwatch.daemon.trigger.saved_state import load_jobs
 from stepwatch.stream.simulator import Fault, Job
 from support.commands import STEPWATCH, Daemon, stepwatch, until
 from support.dynamic import MINDSPORE, OLD_MINDSPORE, OLD_TORCH, OLDEST_TORCH, TORCH, read_form, write_form
@@ -31,7 +31,7 @@ def capture(folder, *options, status=0):
 
 def ask(path, start=70, steps=3, level=None):
     file = RequestFile(path)
-    loans = file.form.ask(start, steps, level)
+    loans = file.config.ask(start, steps, level)
     file.replace()
     return loans
 
@@ -71,7 +71,7 @@ def test_other_keys_and_the_mode_stay_and_the_file_is_replaced_by_rename(tmp_pat
 def test_the_level_and_analysis_are_borrowed_in_each_releases_spelling(tmp_path, content, changed):
     loans = ask(path := write_form(tmp_path, content), level=2)
     assert read_form(tmp_path) == content | changed | {"start_step": 70}
-    (form := RequestFile(path).form).give_back(loans)
+    (form := RequestFile(path).config).restore_keys(loans)
     assert {key for key in content if form.content[key] != content[key]} <= {"start_step", "stop_step", "active"}
 
 
@@ -114,7 +114,7 @@ def test_now_needs_no_daemon_where_the_form_has_it(tmp_path):
 )
 def test_a_bad_file_is_left_untouched(tmp_path, data, cause):
     (path := write_form(tmp_path, {})).write_bytes(data)
-    with pytest.raises(Untouched, match=cause):
+    with pytest.raises(UnusableFile, match=cause):
         ask(path)
     assert (path.read_bytes(), os.listdir(tmp_path)) == (data, [path.name])
 
@@ -140,7 +140,7 @@ def test_links_and_fifos_are_refused(tmp_path):
         (tmp_path / name).mkdir()
         make(tmp_path / name / real.name)
     for name, cause in (("link", "not a plain file"), ("fifo", "not a plain file"), ("folder", f"name {real.parent}")):
-        with pytest.raises(Untouched, match=cause):
+        with pytest.raises(UnusableFile, match=cause):
             ask(tmp_path / name / real.name)
     assert read_form(real.parent) == MINDSPORE
 
@@ -148,12 +148,12 @@ def test_links_and_fifos_are_refused(tmp_path):
 def test_an_edit_or_a_swap_after_the_reading_is_not_overwritten(tmp_path):
     file = RequestFile(write_form(tmp_path / "a/cfg", MINDSPORE))
     write_form(tmp_path / "a/cfg", MINDSPORE | {"start_step": 9})
-    with pytest.raises(Untouched, match="someone else changed it"):
+    with pytest.raises(UnusableFile, match="someone else changed it"):
         file.replace()
     file, other = RequestFile(file.path), write_form(tmp_path / "b/cfg", TORCH)
     (tmp_path / "a").rename(tmp_path / "moved")
     (tmp_path / "a").symlink_to(tmp_path / "b")
-    with pytest.raises(Untouched, match="someone else changed it"):
+    with pytest.raises(UnusableFile, match="someone else changed it"):
         file.replace()
     assert (read_form(other.parent), os.listdir(other.parent)) == (TORCH, [other.name])
 
@@ -232,10 +232,10 @@ def test_check_covers_the_sections(tmp_path):
 
 
 def test_the_first_state_format_opens(tmp_path, caplog):
-    (memory,) = recall(Path(__file__).parents[1] / "data/trigger-1").values()
-    assert (memory.request.start, memory.last.steps, memory.loans[0].theirs) == (1700, 5, "Level0")
+    (memory,) = load_jobs(Path(__file__).parents[1] / "data/trigger-1").values()
+    assert (memory.request.start, memory.last.steps, memory.changed_keys[0].theirs) == (1700, 5, "Level0")
     (tmp_path / "trigger.json").write_text('{"version": 1, "jo')
-    assert recall(tmp_path) == {}
+    assert load_jobs(tmp_path) == {}
     assert "trigger.json is not used" in caplog.text
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from stepwatch.daemon.trigger.saved_state import Memory
+from stepwatch.daemon.trigger.saved_state import JobState
 from support.dynamic import MINDSPORE, NO_PID, OLD_TORCH, OLDEST_TORCH, TORCH, ModelJob, read_form
 
 HOUR = 3600
@@ -87,7 +87,7 @@ def test_a_job_that_changes_its_pace_is_found_again(tmp_path, factor):
     job.pace *= factor
     get_windows(job, 2, within=2 * HOUR, tick=4)
     assert daemon.outcomes["schedule", "ignored"] >= 1
-    assert daemon.memory.misses == 0
+    assert daemon.state.misses == 0
 
 
 def test_a_job_that_hangs_is_asked_seldom_and_found_when_it_goes_on(tmp_path, process):
@@ -160,7 +160,7 @@ def test_a_persons_request_is_left_to_run_and_is_charged(tmp_path):
 
 def test_a_level_that_a_person_sets_meanwhile_stays(tmp_path):
     job, daemon = settled(tmp_path, level=1)
-    job.run(HOUR, until=lambda: daemon.memory.request)
+    job.run(HOUR, until=lambda: daemon.state.request)
     job.edit(profiler_level="Level2", start_step=-1)
     job.daemons.clear()
     daemon.tidy(daemon.follow(job.now))
@@ -179,9 +179,9 @@ def test_daemons_that_share_a_file_share_the_schedule(tmp_path, form):
 
 def test_a_request_and_its_loan_outlast_the_daemon(tmp_path):
     job, daemon = settled(tmp_path, level=2)
-    job.run(HOUR, until=lambda: daemon.memory.request)
+    job.run(HOUR, until=lambda: daemon.state.request)
     job.daemons.clear()
-    memory = msgspec.json.decode(msgspec.json.encode(daemon.memory), type=Memory)
+    memory = msgspec.json.decode(msgspec.json.encode(daemon.state), type=JobState)
     daemon = job.add_daemon(memory, every_minutes=3, level=2)
     job.run(60)
     assert (daemon.asked.total(), daemon.outcomes["schedule", "served"]) == (0, 1)

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from stepwatch.daemon.config import TriggerSettings
 from stepwatch.daemon.discovery.sources import Source
 from stepwatch.daemon.trigger.job import Job
-from stepwatch.daemon.trigger.observed_windows import Seen, WindowSource
-from stepwatch.daemon.trigger.saved_state import Memory
+from stepwatch.daemon.trigger.observed_windows import ObservedCapture, WindowSource
+from stepwatch.daemon.trigger.saved_state import JobState
 from stepwatch.daemon.trigger.schedule import tend
 from stepwatch.stream.results import Step
 
@@ -46,7 +46,7 @@ class ModelJob(WindowSource):
 
     def add_daemon(self, memory=None, **settings):
         settings = TriggerSettings(path=str(self.folder), **settings)
-        self.daemons.append(job := Job(settings, memory or Memory(), self, lambda _, line: self.log.append(line)))
+        self.daemons.append(job := Job(settings, memory or JobState(), self, lambda _, line: self.log.append(line)))
         return job
 
     def edit(self, **keys):
@@ -65,7 +65,7 @@ class ModelJob(WindowSource):
                 tend(job, self.now)
                 if self.path.stat().st_mtime_ns != before:
                     os.utime(self.path, (self.now, self.now))
-                    job.memory.file_ns = self.path.stat().st_mtime_ns
+                    job.state.file_ns = self.path.stat().st_mtime_ns
             self._advance(tick)
 
     def _advance(self, seconds):
@@ -96,7 +96,7 @@ class ModelJob(WindowSource):
     def captures(self, idle_at_most):
         for folder, end, steps in self._seen:
             if (idle := max(0, self.now - end)) <= idle_at_most:
-                yield Seen(Source(folder), "run", idle > 0, idle > 0, idle, steps * (idle > 0))
+                yield ObservedCapture(Source(folder), "run", idle > 0, idle > 0, idle, steps * (idle > 0))
 
     def steps(self, run, count):
         first = self.windows[-1][0] if "active" in read_form(self.folder) else 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...config import TriggerSettings
-from ...trigger.request_file import Missing, RequestFile, Untouched
+from ...trigger.request_file import Missing, RequestFile, UnusableFile
 from .findings import Finding
 from .host import PROC
 
@@ -23,10 +23,10 @@ def check_trigger(settings: TriggerSettings, roots: list[Path]) -> Iterator[Find
         yield Finding("warning", text, "set every_minutes")
     try:
         file = RequestFile(settings.file)
-    except Untouched as error:
+    except UnusableFile as error:
         yield Finding("warning" if isinstance(error, Missing) else "error", f"{name}: {error.cause}", error.fix)
         return
-    form = file.form
+    form = file.config
     if not os.access(settings.file.parent, os.W_OK | os.X_OK, effective_ids=True):
         yield Finding("error", f"{name}: its folder cannot be written", file.fix_for_rights)
     elif not _can_keep_owner(file.status, settings.file.parent.stat()):
