@@ -48,6 +48,7 @@ class Counting:
         self._bytes = 0
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
+        self._held_tallies: deque[tuple[Tally, float]] = deque()  # Each has the monotonic time at which it came.
         self._lacking_since: dict[tuple[str, Damage], float] = {}
 
     @property
@@ -57,7 +58,7 @@ class Counting:
 
     def begin_reading(self) -> None:
         self._records, self._bytes, self._lacking_since = Counter(), 0, {}
-        self._forget_held_steps()
+        self._drop_held()
         self.ledger.begin_reading()
 
     def count(self, update: CaptureUpdate) -> None:
@@ -72,6 +73,7 @@ class Counting:
                     self._count_result(update, found)
                 self.on_change()
         self._settle_held_steps(update)
+        self._settle_tallies(update)
         if update.is_caught_up:
             self._count_records(update)
             self._report_problems(update)
@@ -79,11 +81,11 @@ class Counting:
 
     def could_not_read(self, named: CaptureName | None = None) -> None:
         """The daemon cannot follow the capture, so its silence means nothing until the next update."""
-        self._forget_held_steps()
+        self._drop_held()
         self._window.report_unreadable(named)
 
     def end_reading(self) -> None:
-        self._forget_held_steps()
+        self._drop_held()
         with self._registry.lock:
             self._window.end_reading()
 
@@ -93,8 +95,8 @@ class Counting:
 
     def _count_result(self, update: CaptureUpdate, found: Finished | Tally) -> None:
         if isinstance(found, Tally):
-            if self.ledger.has_more_in(found):
-                self.ledger.count_tally(self._window.series(update, found.device), found)
+            self._count_tally(update, found._replace(phases=found.phases | {"free": 0}))
+            self._held_tallies.append((found, self._clock.monotonic()))
             return
         step = found.step
         if step.cut_short:
@@ -108,6 +110,20 @@ class Counting:
         else:
             self._held.append(_Held(found, is_old, self._clock.monotonic()))
             self._held_bytes += link_bytes(found)
+
+    def _count_tally(self, update: CaptureUpdate, tally: Tally) -> None:
+        if self.ledger.has_more_in(tally):
+            self.ledger.count_tally(self._window.series(update, tally.device), tally)
+
+    def _settle_tallies(self, update: CaptureUpdate) -> None:
+        """A tally's free time is held back. A late file may fill it, and step marks may leave some of it out."""
+        held = self._held_tallies
+        while held and self._is_certain(update, held[0][1]):
+            tally, _ = held.popleft()
+            if not update.step_count:
+                with self._registry.lock:
+                    self._count_tally(update, tally)
+                    self.on_change()
 
     def _is_old_step(self, update: CaptureUpdate, finished: Finished) -> bool:
         if self.is_old or (finished.links and finished.links.start < self._old_until):
@@ -137,9 +153,10 @@ class Counting:
         """Whether what has been lacking since that monotonic time is lost, and not merely late."""
         return update.is_final or (self._clock.monotonic() - since >= HOLD_SECONDS and not update.is_stale)
 
-    def _forget_held_steps(self) -> None:
+    def _drop_held(self) -> None:
         """The ledger keeps their numbers, so the next reading settles them."""
         self._held.clear()
+        self._held_tallies.clear()
         self._held_bytes = 0
 
     def _count_bytes(self, update: CaptureUpdate) -> None:
