@@ -38,9 +38,11 @@ LEVEL1 = "Model ID", "Task ID", "Stream ID", "Name", "Type", "OP State", *_TIMES
 def write_kernel_details(output: Output) -> Iterator[None]:
     store, mindspore = output.store, output.is_mindspore
     windows = {device: step_windows(output.engine, device) for device in store.devices}
-    detailed = store.dialect.is_gpu or any(timeline.detailed for timeline in store.devices.values())
-    detailed &= output.options.level > 0
-    counters = list(dict.fromkeys(name for each in store.devices.values() for name in each.counters.names if detailed))
+    timelines = store.devices.values() if output.options.level else ()
+    counters = list(dict.fromkeys(name for timeline in timelines for name in timeline.counters.names))
+    # msprof can record counters at Level0 too. Its op_summary then has all of Level1's columns, with N/A in most.
+    has_types = any(store.dialect.is_gpu or timeline.detailed for timeline in timelines)
+    detailed = has_types or bool(counters)
     has_steps, has_device = any(windows.values()), not mindspore or len(store.devices) > 1
     header = ["Step ID" if mindspore else "Step Id"] if has_steps else []
     if has_device:
@@ -121,6 +123,10 @@ def _counter_cells(counters: Counters, rows: Array, names: list[str]) -> Array:
     found = np.full((len(rows), len(names)), np.nan)
     found[:, [names.index(name) for name in counters.names]] = counters.of(rows)
     found[~flagged(rows, TaskFlag.KERNEL)] = np.nan
+    # Level0 has no block counts, without which cycles give no time. The vendor then writes 0 for both.
+    lacks_blocks = (rows["op_type"] == 0) & np.isfinite(found).any(axis=1)
+    is_time = np.array([name.endswith("time(us)") for name in names])
+    found[np.isnan(found) & np.outer(lacks_blocks, is_time)] = 0
     table = found.astype(object)
     for place in (place for place, name in enumerate(names) if name.endswith("cycles")):
         whole = np.abs(found[:, place]) < NEVER

@@ -79,9 +79,10 @@ def _is_not_exported(timeline: Timeline, windows: Windows) -> Array:
     """The steps whose kernels an export leaves out. They get no row, since its zeros would read as an idle device."""
     spots = timeline.blind_spots.between(NO_TIME, NEVER)
     spots = pick(spots, spots["cause"] == Blindness.NOT_EXPORTED)
-    blind = Intervals.covering(spots["start"], spots["end"])
-    lacking: Array = blind.length_before(windows.end) > blind.length_before(windows.start)
-    return lacking
+    begun = np.sort(spots["start"]).searchsorted(windows.end)
+    ended = np.sort(spots["end"]).searchsorted(windows.start, "right")
+    overlaps: Array = begun > ended
+    return overlaps
 
 
 def write_step_trace_time(output: Output) -> Iterator[None]:

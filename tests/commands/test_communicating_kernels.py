@@ -19,7 +19,7 @@ def write_rank(folder, has_types):
         for op_type, took in (("MatMul", 4000), (DISPATCH, 1000 + WAIT_US * (step == SLOW_STEP)), ("MatMul", 2000)):
             described = f"{op_type},MIX_AIC" if has_types else "N/A,N/A"
             lines.append(f"{step},0,aclnn{op_type}_{op_type}_{op_type},{described},{now},{took}")
-            now += took
+            now += took + 5
     files = {"ASCEND_PROFILER_OUTPUT/kernel_details.csv": "\n".join([*lines, ""]).encode()}
     return write_files(folder / "h_1_20260101000000000_ascend_pt", files | {"profiler_info_0.json": b"{}"})
 

@@ -225,6 +225,21 @@ def test_what_was_not_recorded_is_absent_and_not_zero():
     assert np.isnan(level0["aiv_time(us)"][whole["aiv_time(us)"] > 0]).all()
 
 
+def test_counters_of_level0_are_in_kernel_details(tmp_path):
+    files, _ = counted(job=replace(JOB, level=0))
+    rows = Results.of(write_files(tmp_path / "raw/PROF_1", files), tmp_path / "out").table("kernel_details")
+    known, _ = read(files)
+    assert list(rows[0])[-len(known) :] == list(known)
+    ratios = [float(row["aiv_vec_ratio"].replace("N/A", "nan")) for row in rows]
+    assert np.array_equal(ratios, known["aiv_vec_ratio"], equal_nan=True)
+    assert {(row["Type"], row["aiv_time(us)"]) for row in rows if row["aiv_vec_ratio"] != "N/A"} == {("N/A", "0.0")}
+    # The table, read as an export, gives itself again.
+    (table_path,) = tmp_path.glob("out/*/*/*/kernel_details.csv")
+    write_files(tmp_path / "export", {"kernel_details.csv": table_path.read_bytes()})
+    again = Results.of(tmp_path / "export", tmp_path / "again").table("kernel_details")
+    assert [[row[name] for name in known] for row in again] == [[row[name] for name in known] for row in rows]
+
+
 def test_an_unknown_group_is_reported():
     files, _ = counted()
     sample = next(name for name in files if name.endswith("device_0/sample.json"))
