@@ -109,7 +109,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
 
     @property
     def running_state_folder(self) -> Path:
-        """Where to look for a daemon: with no state named, the user's own comes before the system service."""
+        """Where to look for a running daemon. If no state folder is named, the user's daemon comes first."""
         if self.state or (self.state_folder / "url").exists() or not SERVICE_STATE.exists():
             return self.state_folder
         return SERVICE_STATE
@@ -124,12 +124,12 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
         return COMMAND_MIN_FREE_MB if self.min_free_mb is None else self.min_free_mb
 
     def run_of(self, folder: Path) -> str | None:
-        """The run that is named for the nearest watched folder around this one."""
+        """The run name of the nearest watched folder that holds this one and has a name."""
         runs = {Path(watch.path).resolve(): watch.run for watch in self.watches if watch.run}
         return next((runs[each] for each in (folder, *folder.parents) if each in runs), None)
 
     def changed(self, **options: Any) -> "Config":
-        """With the options that were given."""
+        """A copy with the options that are not None."""
         return msgspec.structs.replace(self, **{key: value for key, value in options.items() if value is not None})
 
 
@@ -150,7 +150,7 @@ def level_number(text: str) -> int:
 
 
 def step_ranges(steps: str | int | tuple[str | int, ...]) -> StepRanges:
-    """From `3,5-7`, or a list of such."""
+    """Parses `3,5-7`, or a list of such texts, into pairs of first and last step."""
     text = ",".join(map(str, steps)) if isinstance(steps, tuple) else str(steps)
     ranges = []
     for word in re.sub(r"\s*-\s*", "-", text).replace(",", " ").replace(";", " ").split():
@@ -162,26 +162,16 @@ def step_ranges(steps: str | int | tuple[str | int, ...]) -> StepRanges:
 
 
 def load(path: Path) -> Config:
-    """Relative paths in the file count from its folder."""
+    """Reads a config file. Relative paths in it count from its folder."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         table = _with_plain_keys(tomllib.loads(data.decode("utf-8-sig")))
-        for key in ("watch", "files", "workers", "communication_kernels", "trigger"):
-            if isinstance(table.get(key), str | dict):
-                table[key] = [table[key]]
-        sections = table["trigger"] if isinstance(table.get("trigger"), list) else []
-        for each in (table, *(each for each in sections if isinstance(each, dict))):
-            _read_as_typed(each)
-        if isinstance(format := table.get("trace_format"), str):
-            table["trace_format"] = format.lower()
-        config = msgspec.convert(table, Config, strict=False)
-        address(config.listen)
-        step_ranges(config.steps)
-        if bool(config.tls_cert) != bool(config.tls_key):
-            raise ConfigError("tls_cert and tls_key go together: set both, or neither")
+        _accept_other_spellings(table)
+        config = _with_paths_from(path.parent, msgspec.convert(table, Config, strict=False))
+        _validate(config)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     except RecursionError:
@@ -190,30 +180,53 @@ def load(path: Path) -> Config:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {_explain(str(error))}") from None
+    return config
 
+
+def _validate(config: Config) -> None:
+    """Checks what the types cannot say."""
+    address(config.listen)
+    step_ranges(config.steps)
+    if bool(config.tls_cert) != bool(config.tls_key):
+        raise ConfigError("tls_cert and tls_key go together: set both, or neither")
+    triggers = config.trigger
+    if len({each.file for each in triggers}) < len(triggers):
+        raise ConfigError("trigger: two sections have the same path")
+    if len(triggers) > 1 and len({each.run for each in triggers if each.run}) < len(triggers):
+        raise ConfigError("trigger: with several sections each needs its own run, to tell their windows apart")
+
+
+def _with_paths_from(folder: Path, config: Config) -> Config:
     def anchored(name: str | None) -> str | None:
-        return name and str(path.parent / os.path.expanduser(name))
+        return name and str(folder / os.path.expanduser(name))
 
     watches = tuple(Watch(anchored(each.path) or "", each.run) for each in config.watches)
     paths = {key: anchored(getattr(config, key)) for key in ("output", "state", "tls_cert", "tls_key")}
     history = config.history and msgspec.structs.replace(config.history, path=anchored(config.history.path))
     triggers = tuple(msgspec.structs.replace(each, path=anchored(each.path)) for each in config.trigger)
-    if len({each.file for each in triggers}) < len(triggers):
-        raise ConfigError(f"{path}: trigger: two sections have the same path")
-    if len(triggers) > 1 and len({each.run for each in triggers} - {None}) < len(triggers):
-        raise ConfigError(f"{path}: trigger: with several sections each needs its own run, to tell their windows apart")
     return config.changed(watch=watches, history=history, trigger=triggers, **paths)
 
 
-def _read_as_typed(table: dict[str, Any]) -> None:
-    for key in ("level", "spike_level"):
-        if isinstance(level := table.get(key), str):
-            table[key] = level_number(level)
-    if isinstance(budget := table.get("budget_percent"), str):
-        table["budget_percent"] = budget.strip("% ")
+def _accept_other_spellings(table: dict[str, Any]) -> None:
+    """Users write one value for a list of one, "Level1" for 1, and "5%" for 5."""
+    for key in ("watch", "files", "workers", "communication_kernels", "trigger"):
+        if isinstance(table.get(key), str | dict):
+            table[key] = [table[key]]
+    if isinstance(format := table.get("trace_format"), str):
+        table["trace_format"] = format.lower()
+    triggers = table["trigger"] if isinstance(table.get("trigger"), list) else []
+    for section in [table, *triggers]:
+        if not isinstance(section, dict):
+            continue
+        for key in ("level", "spike_level"):
+            if isinstance(level := section.get(key), str):
+                section[key] = level_number(level)
+        if isinstance(budget := section.get("budget_percent"), str):
+            section["budget_percent"] = budget.strip("% ")
 
 
 def _with_plain_keys(value: Any) -> Any:
+    """Spells every key in lower case, with underscores."""
     if isinstance(value, list):
         return list(map(_with_plain_keys, value))
     if not isinstance(value, dict):
@@ -227,13 +240,13 @@ def _with_plain_keys(value: Any) -> Any:
 
 
 def _explain(error: str) -> str:
-    """msgspec's message, with the key in front."""
+    """Rewrites msgspec's message with the key in front, and suggests a fix."""
     cause, _, place = error.partition(" - at `$.")
     if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause, re.DOTALL):
         known = _TABLES.get(re.split(r"\W", place)[0], Config).__struct_fields__
         close = difflib.get_close_matches(unknown[1], known, n=1)
-        cause = f"unknown key {unknown[1]}; " + (
-            f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-        )
-    cause += '; use "chrome" or "vendor"' * place.startswith("trace_format")
+        advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+        cause = f"unknown key {unknown[1]}; {advice}"
+    if place.startswith("trace_format"):
+        cause += '; use "chrome" or "vendor"'
     return f"{place.removesuffix('`')}: {cause}" if place else cause

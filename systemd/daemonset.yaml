@@ -26,6 +26,9 @@ spec:
         prometheus.io/port: "19817"
     spec:
       automountServiceAccountToken: false
+      # This tells a killed job from a hung one. It also lets the container see the node's processes, and signal
+      # those of root. Without it, a job is judged by its files alone.
+      hostPID: true
       enableServiceLinks: false
       containers:
         - name: stepwatch

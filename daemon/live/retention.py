@@ -1,4 +1,4 @@
-"""The output folder as a whole: whether it has room, what a kill left in it, and what retention deletes."""
+"""The output folder as a whole: whether it has space, what a kill left in it, and what retention deletes."""
 
 import errno
 import logging
@@ -31,14 +31,14 @@ class _Folder(NamedTuple):
 
 
 class Outputs:
-    """`config` gives the one in force. `spooled` gives the bytes of the scratch files, which count toward the quota."""
+    """`config` gives the current config. `spooled` gives the size of the scratch files, which counts to the quota."""
 
     def __init__(self, config: Callable[[], Config], spooled: Callable[[], int]) -> None:
         self._config, self._spooled = config, spooled
         # Other hosts' daemons may write to the same folder.
         owner = zlib.crc32(socket.gethostname().encode() + os.fsencode(self.config.state_folder))
         self.scratch_prefix = f"{SCRATCH_PREFIX}{owner:08x}-"
-        self._folders: dict[Path, _Folder] = {}  # known only if there is a limit to keep
+        self._folders: dict[Path, _Folder] = {}  # filled only if a quota or retention is set
         self._due = 0.0
 
     @property
@@ -46,7 +46,7 @@ class Outputs:
         return self._config()
 
     def clear_scratch(self) -> None:
-        """A kill can leave half-written files, or fall between the two renames that replace a folder."""
+        """Removes half-written files after a kill, and restores a folder that was just being replaced."""
         for scratch in self.config.output_folder.glob(f"*/{self.scratch_prefix}*"):
             for old in scratch.glob(f"{OLD}/*"):
                 if not os.path.lexists(scratch.parent / old.name):
@@ -67,11 +67,11 @@ class Outputs:
         """Whether a capture that is held could now be read again and written. Both sizes may be estimates."""
         scratch = ScratchPlace(self.config.state_folder, self.config)
         try:
-            on_disk = scratch_bytes if scratch_bytes > DISCARD_FROM_BYTES else 0
-            if scratch.spare_bytes() < on_disk:
+            if scratch_bytes > max(scratch.spare_bytes(), DISCARD_FROM_BYTES):
                 return False
-            shares_disk = file_system_of(scratch.folder) == file_system_of(self.config.output_folder)
-            require_space(self.config.output_folder, self.config.min_free_mb, final_bytes + scratch_bytes * shares_disk)
+            output = self.config.output_folder
+            shares_disk = file_system_of(scratch.folder) == file_system_of(output)
+            require_space(output, self.config.min_free_mb, final_bytes + (scratch_bytes if shares_disk else 0))
             self._require_quota(final_bytes + scratch_bytes)
         except OSError:
             return False
@@ -97,7 +97,8 @@ class Outputs:
 
     def _survey(self) -> None:
         known, self._folders, root = self._folders, {}, self.config.output_folder
-        for folder in (each for run in _folders_in(root) for each in _folders_in(run)):
+        folders = [folder for run in _folders_in(root) for folder in _folders_in(run)]
+        for folder in folders:
             with suppress(OSError):
                 if folder in known and known[folder].written_ns == os.lstat(folder / MANIFEST).st_mtime_ns:
                     self._folders[folder] = known[folder]
@@ -111,10 +112,11 @@ class Outputs:
         days, megabytes, used = self.config.keep_days, self.config.keep_mb, self._used()
         for folder, (written_ns, size) in sorted(self._folders.items(), key=lambda item: item[1]):
             is_old = days is not None and time.time() - written_ns / 1e9 > days * 86_400
-            if not (is_old or (megabytes is not None and used > megabytes * MB)):
+            is_too_much = megabytes is not None and used > megabytes * MB
+            if not (is_old or is_too_much):
                 break
             try:
-                # It goes whole, as it came.
+                # The rename makes the folder vanish at once, so nobody sees half of it.
                 with tempfile.TemporaryDirectory(prefix=self.scratch_prefix, dir=folder.parent) as scratch:
                     folder.rename(Path(scratch, "deleted"))
                 log.info("%s: deleted, by %s", folder, "keep_days" if is_old else "keep_mb")

@@ -1,5 +1,6 @@
 """Gives the engine the files that it cannot read as a stream: databases, and large traces in parallel."""
 
+import errno
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -57,13 +58,14 @@ def _connect(path: Path) -> sqlite3.Connection:
         # SQLite opens by name, and a link may have taken the file's place since.
         if _times_open(checked.fileno()) <= before:
             connection.close()
-            raise PermissionError(0, "it was replaced while it was being opened", str(path))
+            raise PermissionError(errno.EPERM, "it was replaced while it was being opened", str(path))
     connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA trusted_schema = OFF")
     return connection
 
 
 def _times_open(descriptor: int) -> int:
+    """How many of this process's descriptors refer to the same file."""
     own, count = os.fstat(descriptor), 0
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):

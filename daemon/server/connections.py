@@ -1,4 +1,4 @@
-"""A TCP server with a bounded number of threads, which slow or idle clients cannot keep from the others."""
+"""A TCP server with a bounded number of threads, in which slow or idle clients cannot lock others out."""
 
 import socket
 import socketserver
@@ -13,7 +13,7 @@ from .tls import Identity
 
 MAX_CONNECTIONS = 64
 CLIENT_SECONDS = 10  # in all for the handshake and the request, and again for taking the answer
-PLACE_SECONDS = 0.05
+RETRY_SECONDS = 0.05  # between two looks for a free connection
 
 
 def family_of(host: str) -> socket.AddressFamily:
@@ -21,7 +21,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 
 class BoundedServer(socketserver.ThreadingTCPServer):
-    """When it is full, the client that has kept it waiting longest makes way for the new one."""
+    """When all connections are taken, a new client replaces the one that has kept the server waiting longest."""
 
     daemon_threads = allow_reuse_address = True
     request_queue_size = 256
@@ -31,12 +31,12 @@ class BoundedServer(socketserver.ThreadingTCPServer):
     ) -> None:
         self.address_family, self.identity = family_of(address[0]), identity
         self._deadlines: dict[socket.socket, float] = {}  # infinite while the client waits for us
-        self._places = threading.Condition()
+        self._slots = threading.Condition()
         super().__init__(address, handler)
 
     @contextmanager
     def working_for(self, connection: socket.socket) -> Iterator[None]:
-        """The time in here is not the client's fault."""
+        """Suspends the client's deadline while the server makes its answer."""
         self._deadlines[connection] = inf
         try:
             yield
@@ -52,32 +52,32 @@ class BoundedServer(socketserver.ThreadingTCPServer):
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         give_up_at = time.monotonic() + CLIENT_SECONDS
-        with self._places:
+        with self._slots:
             while len(self._deadlines) >= MAX_CONNECTIONS:
                 if time.monotonic() > give_up_at:
                     return False
                 slowest = min(self._deadlines, key=self._deadlines.__getitem__)
                 if self._deadlines[slowest] < inf:
                     _drop(slowest)
-                self._places.wait(PLACE_SECONDS)
+                self._slots.wait(RETRY_SECONDS)
             self._deadlines[request] = time.monotonic() + CLIENT_SECONDS
         return True
 
     def service_actions(self) -> None:
-        """A socket's own timeout would begin anew with each byte."""
-        with self._places:
+        """Drops overdue clients. A socket's own timeout would restart with each byte."""
+        with self._slots:
             for connection, deadline in self._deadlines.items():
                 if deadline < time.monotonic():
                     _drop(connection)
 
     def shutdown_request(self, request: Any) -> None:
-        with self._places:
+        with self._slots:
             self._deadlines.pop(request, None)
-            self._places.notify()
+            self._slots.notify()
         super().shutdown_request(request)
 
 
 def _drop(connection: socket.socket) -> None:
-    """Wakes its thread. An SSLSocket's own method would take the TLS state from under that thread."""
+    """Wakes the connection's thread. SSLSocket.shutdown would free the TLS state while that thread uses it."""
     with suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -11,25 +11,27 @@ MEMORY_SHARE = 0.25  # of what is free
 
 
 def spare_cores(system: Path = Path("/")) -> int:
-    """The cores that we may run on, as far as the control group's quota and the free memory go."""
-    limits = [len(os.sched_getaffinity(0))]
-    free = [kb << 10 for kb in _numbers(system / "proc/meminfo", r"MemAvailable: *(\d+)")]
+    """The number of cores that we may run on, limited by the control groups' CPU quotas and by the free memory."""
+    cores = [len(os.sched_getaffinity(0))]
+    free_bytes = [kb << 10 for kb in _numbers(system / "proc/meminfo", r"MemAvailable: *(\d+)")]
     for group in _control_groups(system):
-        match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
-            group / "cpu.cfs_period_us"
-        ):
+        old_quota = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or old_quota:
             case [quota, period] if quota > 0:
-                limits.append(ceil(quota / period))
-        # The page cache counts as used, but makes way.
+                cores.append(ceil(quota / period))
+        # The page cache is left out, since the kernel frees it when memory is needed.
         used = sum(_numbers(group / "memory.stat", r"(?m)^(?:anon|shmem|total_rss|total_shmem) (\d+)"))
-        free += (most - used for most in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"))
-    return max(1, min(limits + [int(each * MEMORY_SHARE / WORKER_BYTES) for each in free]))
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+            free_bytes.append(limit - used)
+    cores += [int(free * MEMORY_SHARE / WORKER_BYTES) for free in free_bytes]
+    return max(1, min(cores))
 
 
 def _control_groups(system: Path) -> Iterator[Path]:
-    """Ours and those above it, of either version. A container sees its own as the topmost."""
+    """The folders of our control groups and their parents, in version 1 or 2. A container's own is the top one."""
     for controllers, name in re.findall(r"(?m)^\d+:([^:]*):/(.*)", _text(system / "proc/self/cgroup")):
-        yield from (system / "sys/fs/cgroup" / controllers / each for each in (Path(name), *Path(name).parents))
+        for group in (Path(name), *Path(name).parents):
+            yield system / "sys/fs/cgroup" / controllers / group
 
 
 def _numbers(path: Path, pattern: str = r"-?\d+") -> list[int]:

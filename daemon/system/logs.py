@@ -1,4 +1,4 @@
-"""The daemon's log: one line for each message, in the journal's form under systemd, and never a flood."""
+"""The daemon's log: one line for each message, at a limited rate, and with priorities under systemd's journal."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from typing import TextIO
 from .safe_text import printable
 
 WINDOW_SECONDS = 30
-WINDOW_LINES = 1000  # of each level, so that a backlog's progress crowds out no error
+WINDOW_LINES = 1000  # of each level, so that a backlog's many info lines cannot hide an error
 MAX_LINE_CHARACTERS = 8000
 _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.INFO: 6, logging.DEBUG: 7}
 
@@ -20,11 +20,13 @@ _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, loggin
 class _OneLine(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record)
-        return printable(line[:MAX_LINE_CHARACTERS]) + "..." * (len(line) > MAX_LINE_CHARACTERS)
+        if len(line) > MAX_LINE_CHARACTERS:
+            line = line[:MAX_LINE_CHARACTERS] + "..."
+        return printable(line)
 
 
 class _Journal(_OneLine):
-    """The journal stamps each line itself, and takes a priority from its start."""
+    """The journal adds the time itself, and reads a priority from the start of each line."""
 
     def format(self, record: logging.LogRecord) -> str:
         priority = _PRIORITIES.get(record.levelno, 6)
@@ -45,7 +47,7 @@ class LimitedLog(logging.StreamHandler[TextIO]):
             super().emit(record)
 
     def keep_house(self) -> None:
-        """Call it now and then, so that dropped lines are owned up to even if no other line follows."""
+        """Call it now and then, so that dropped lines are reported even if no other line follows."""
         if self._clock() - self._began >= WINDOW_SECONDS:
             self.end_window()
 
@@ -63,7 +65,7 @@ class LimitedLog(logging.StreamHandler[TextIO]):
 
 
 def _is_journal(stream: TextIO) -> bool:
-    """The variable is inherited by programs whose output goes elsewhere, so it names the stream."""
+    """Programs whose output goes elsewhere inherit JOURNAL_STREAM too, so compare its device and inode."""
     if not (stated := os.environ.get("JOURNAL_STREAM")):
         return False
     status = os.fstat(stream.fileno())

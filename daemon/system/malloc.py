@@ -1,4 +1,4 @@
-"""When the C library keeps the memory that we free."""
+"""Controls whether the C library keeps the memory that we free, or returns it to the system."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ from ...stream.store.op_types import kernel_type, range_kind
 
 
 def keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it stops faulting memory in anew for each batch."""
+    """After freeing a block this large, glibc reuses freed memory, and each batch causes far fewer page faults."""
     np.empty(16 << 20, np.uint8)
 
 

@@ -13,13 +13,13 @@ def open_plain(path: Path) -> int:
     try:
         status, place = os.fstat(handle), f"/proc/self/fd/{handle}"
         if not stat.S_ISREG(status.st_mode):
-            raise PermissionError(0, "it is not a plain file", str(path))
+            raise PermissionError(errno.EPERM, "it is not a plain file", str(path))
         if (real := os.readlink(place)) != str(path):
             if not os.path.lexists(path) or real == f"{path} (deleted)":
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-            raise PermissionError(0, "a folder above it is a symbolic link", str(path))
+            raise PermissionError(errno.EPERM, "a folder above it is a symbolic link", str(path))
         if status.st_nlink > 1 and status.st_uid != os.lstat(path.parent).st_uid:
-            raise PermissionError(0, "it is a hard link to another user's file", str(path))
+            raise PermissionError(errno.EPERM, "it is a hard link to another user's file", str(path))
         return os.open(place, os.O_RDONLY | os.O_NONBLOCK)
     finally:
         os.close(handle)

@@ -1,10 +1,10 @@
-"""Names from the file system are bytes, and anyone's."""
+"""Makes text safe to show. File names may hold any bytes, and anyone may have chosen them."""
 
 import os
 
 
 def text_of(name: str | os.PathLike[str]) -> str:
-    """Valid Unicode, with any other byte spelt as an escape."""
+    """The name as valid Unicode. Bytes that are not UTF-8 become escapes."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
@@ -15,5 +15,5 @@ def describe(error: Exception) -> str:
 
 
 def printable(text: object) -> str:
-    """For a log or a terminal, where a control character could forge a line."""
+    """Escapes control characters, which could forge a line in a log or on a terminal."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))

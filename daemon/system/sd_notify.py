@@ -21,10 +21,9 @@ class Notifier:
     def __init__(self) -> None:
         name, period = os.environ.get("NOTIFY_SOCKET", ""), os.environ.get("WATCHDOG_USEC", "")
         self._address = f"\0{name[1:]}" if name.startswith("@") else name
-        is_watched = (
-            period.isdecimal() and int(period) > 0 and os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
-        )
-        # A quarter of the period leaves the rest for one slow round.
+        is_for_us = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
+        is_watched = is_for_us and period.isdecimal() and int(period) > 0
+        # Pinging after a quarter of the period leaves the rest for one slow round.
         self._ping_seconds = int(period) / 4e6 if is_watched else inf
         self._ping_due = 0 if is_watched else inf
         self._status, self._status_due = "", 0.0

@@ -1,4 +1,4 @@
-"""Append-only tables in the spool, which is what keeps memory flat however long a job runs.
+"""Append-only tables in scratch files, which is what keeps memory flat however long a job runs.
 
 Rows arrive roughly in time order. Each block of rows remembers the range that it covers, so a query reads only the
 blocks that can answer it, and later stages need no buffers of their own.
@@ -17,9 +17,9 @@ from .scratch import Spool
 
 BLOCK_ROWS = 8192
 BLOCKS_PER_SLICE = 2
-CROWDED_BLOCKS = 8  # rows with one start that fill more come a block at a time, as they were added
+CROWDED_BLOCKS = 8  # if rows with one start fill more blocks, they come a block at a time, unsorted
 
-Spans: TypeAlias = Sequence[tuple[int, int]]  # in order, each from its first time and before its second
+Spans: TypeAlias = Sequence[tuple[int, int]]  # sorted ranges, each with its start and without its end
 ALWAYS: Spans = ((NO_TIME + 1, NEVER),)
 
 
@@ -42,16 +42,17 @@ class Table:
             return
         self._file.seek(self._rows * self.dtype.itemsize)
         self._file.write(rows.view(np.uint8).data)
-        room = -self._rows % BLOCK_ROWS
-        if room:
-            self._cover(rows[:room])
-        for first in range(room, len(rows), BLOCK_ROWS):
+        free_rows = -self._rows % BLOCK_ROWS  # in the last block
+        if free_rows:
+            self._cover(rows[:free_rows])
+        for first in range(free_rows, len(rows), BLOCK_ROWS):
             self._ranges = {index: np.vstack((old, [[NEVER, NO_TIME]])) for index, old in self._ranges.items()}
             self._samples.append(int(rows["start"][first]))
             self._cover(rows[first : first + BLOCK_ROWS])
         self._rows += len(rows)
 
     def _cover(self, rows: Array) -> None:
+        """Widens the last block's ranges to cover these rows."""
         for index, (low, high) in self._columns.items():
             values, covered = rows[low], self._ranges[index][-1]
             if (least := values.min()) == NO_TIME:
@@ -72,7 +73,7 @@ class Table:
         return int(ranges[:, 0].min(initial=NEVER)), int(ranges[:, 1].max(initial=NO_TIME))
 
     def overlapping(self, low: int, high: int, index: str = "time") -> Iterator[Array]:
-        """Batches of the rows that touch `low..high`, both included."""
+        """Batches of the rows that overlap `low..high`, both ends included."""
         first, last = self._columns[index]
         for rows in self._read_blocks(self._touching(low, high, index)):
             yield pick(rows, (rows[first] <= high) & (rows[last] >= low))
@@ -81,6 +82,7 @@ class Table:
         return join(self.overlapping(low, high, index), self.dtype)
 
     def most_rows(self, low: int, high: int, index: str = "time") -> int:
+        """An upper bound on the rows that overlap `low..high`. It reads none of them."""
         return int(self._touching(low, high, index).sum()) * BLOCK_ROWS
 
     def containing(self, points: Array, index: str = "time") -> Array:
@@ -92,11 +94,11 @@ class Table:
         return join((pick(rows, _holding(rows[first], rows[last], points)) for rows in blocks), self.dtype)
 
     def cuts(self) -> list[int]:
-        """Times that part the rows into slices of a size that is fit to hold in memory."""
+        """Times that split the rows into slices that are small enough to hold in memory."""
         return sorted(self._samples)[BLOCKS_PER_SLICE::BLOCKS_PER_SLICE]
 
     def starting(self, low: int, high: int) -> Array:
-        """The rows that start from `low` and before `high`: by start, longer ones first, as parents are."""
+        """The rows with `low <= start < high`, sorted by start. At equal starts the longer row, a parent, is first."""
         return _by_start(self._starting(low, high), self.dtype)
 
     def in_order(self, *others: "Table", spans: Spans | None = ALWAYS) -> Iterator[Array]:
@@ -139,7 +141,8 @@ def _by_start(parts: Iterable[Array], dtype: np.dtype[Any]) -> Array:
 
 
 def _holding(low: Array, high: Array, points: Array) -> Array:
-    """`points` are sorted, and end with NEVER. A search among just the near ones is much quicker."""
+    """Whether each range holds one of the `points`, which are sorted and end with NEVER."""
+    # Searching only the nearby points is much quicker.
     first, last = points.searchsorted((low.min(initial=NEVER), low.max(initial=NO_TIME)))
     near = points[first : max(first, last) + 1]
     holds: Array = near[near[:-1].searchsorted(low)] <= high

@@ -87,7 +87,8 @@ class Read:
     "changes",
     [
         {},
-        {"framework": "torch", "run_ahead": 2},
+        {"level": 1, "details": True, "steps": 400, "layers": 1},
+        {"framework": "torch", "level": 1, "run_ahead": 2},
         {"graph": "captured", "steps": 400},
         {"chip": "950", "collectives": "tasks"},
     ],
