@@ -27,7 +27,8 @@ FLOOR_SHARE = 0.25  # of a `min_free_mb` that the user set
 
 DISCARD_FROM_BYTES = 16 << 20  # in memory. A smaller capture stays whole
 NEWEST_BYTES = 2 << 20  # of each file, which is at least the block of rows that a table is filling
-IDLE_ROUNDS = 3  # the host launches a step or two ahead of the device
+IDLE_ROUNDS = 8  # one file may be read a few steps ahead of another, and the host runs ahead of the device
+LEAST_IDLE_ROUNDS = 3  # for steps so large that memory would run short
 ROUND_SECONDS = 0.4  # rows wait about this long for those of other files
 # The memory limits, for one capture and for all. The service unit allows 2 GB.
 MOST_BYTES, MOST_BYTES_OF_ALL = 384 << 20, 1 << 30
@@ -84,10 +85,14 @@ class SpoolFiles(ExitStack):
             return
         self.round, self._round_began, self.has_new_results = self.round + 1, now, False
         if self.has_discarded or self.bytes_in_memory > DISCARD_FROM_BYTES:
-            for file in self._files:
-                self.has_discarded |= file.discard(
-                    self.round - IDLE_ROUNDS * self._patience, NEWEST_BYTES * self._patience
-                )
+            self._discard(IDLE_ROUNDS)
+        if self.bytes_in_memory > MOST_BYTES // 4:
+            self._discard(LEAST_IDLE_ROUNDS)
+
+    def _discard(self, idle_rounds: int) -> None:
+        idle_since = self.round - idle_rounds * self._patience
+        for file in self._files:
+            self.has_discarded |= file.discard(idle_since, NEWEST_BYTES * self._patience)
 
     def reserve(self, size: int) -> bool:
         """Whether that many bytes may go to the disk now."""
