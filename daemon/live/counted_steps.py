@@ -45,8 +45,6 @@ class _Device(msgspec.Struct, dict=True):
 class Ledger(msgspec.Struct, dict=True):
     """It is part of the stored state. A new field needs a default."""
 
-    heads: dict[str, int] = {}  # of the files that tell this capture from another at its path
-    extent: tuple[int, int] | None = None  # the times in an export, whose first bytes do not
     logged: set[str] = set()
     decode_errors: dict[str, int] = {}
     skipped_bytes: dict[str, int] = {}

@@ -61,6 +61,12 @@ class Counting:
         self._drop_held()
         self.ledger.begin_reading()
 
+    def use_ledger(self, ledger: Ledger) -> None:
+        """The capture has turned out to be a known one. Nothing may have been counted in the ledger that it had."""
+        self.end_reading()
+        self.ledger, self._window = ledger, WindowReport(self._registry, ledger)
+        ledger.begin_reading()
+
     def count(self, update: CaptureUpdate) -> None:
         self._count_bytes(update)
         with self._registry.lock:

@@ -1,396 +1,360 @@
-"""The daemon's loop. One thread does all the work, in short turns, so that no capture holds up the others."""
+"""The daemon's loop. One thread finds captures, reads them and writes their files, in short turns.
 
+Each round takes in what the scanner has found, rechecks some closed captures, and lets the scheduler give out turns.
+"""
+
+import logging
+import os
 import sqlite3
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from math import inf
-from pathlib import Path
 
 from ..config import Config
-from ..discovery.names import CaptureName
-from ..discovery.sources import Source, captures_at, walk
+from ..discovery.paths import latest_change
+from ..discovery.sources import Source, walk
 from ..discovery.worker_filter import is_wanted
+from ..system.clock import SYSTEM_CLOCK, Clock
 from ..system.malloc import return_freed_memory
-from .closed import ClosedCaptures
-from .counted_steps import Ledger
-from .identity import Inodes, stored
-from .lifecycle import Capture, State, settings_of
+from ..system.safe_text import describe
+from .capture import Capture, Shared, settings_of
+from .catalog import Catalog, Entry
+from .ledger_claims import Ledgers
+from .lifecycle import SCHEDULED, Event, State
+from .rechecks import Rechecks, may_rest
 from .retention import Outputs
-from .scanner import Finder
-from .scrape_pause import RightOfWay
+from .scanner import Scanner
+from .scheduler import TURN_SECONDS, Scheduler
 from .series_registry import Registry
-from .shelf import Shelf
 from .state_db import SavedCapture, StateFile
 
-TURN_SECONDS = 0.03
-WRITING_SECONDS = 0.5  # the longest that live captures keep final files from a turn
-IDLE_SECONDS = 0.05
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05  # While captures are open, file events are collected this often.
 HOUSEKEEPING_SECONDS = 0.25
-DORMANT_SECONDS = 1
-MAX_OPEN = 128  # further captures wait
-OLD_SECONDS = 10  # captures that have been idle for longer are read one at a time
-MAX_WAITING = 200  # further old ones are known by name alone until their turn
-BACKLOG_A_ROUND = 8
-OVERTAKE_SECONDS = 3
+IDLE_SECONDS = 1  # Merely waking up four times a second would take half of an idle daemon's CPU time.
 SAVE_SECONDS = 2
-GLANCE_SECONDS = 0.005
-TRIM_SECONDS = 4  # of no work, before freed memory is given back
+HELD_SECONDS = 2
+HELD_AT_ONCE = 32
+TRIM_SECONDS = 4  # After this long with no work, freed memory is given back.
 TIDY_SECONDS = 3600
 STUCK_SECONDS = 120
+
+
+class Service:
+    def __init__(self, config: Config, state: StateFile, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.registry = Registry(config, state, clock)
+        self.stopping = threading.Event()
+        self._clock = clock
+        self._catalog = Catalog(self._route)
+        self._scheduler = Scheduler(clock, self._load, self._guard)
+        self._rechecks = Rechecks(clock, self._catalog, self._look_into, self._guard)
+        self._scanner = Scanner(config, self._catalog, clock)
+        self._outputs = Outputs(lambda: self.registry.config, self._scratch_bytes)
+        self._shared = Shared(self.registry, self._catalog, Ledgers(self.registry), self._outputs)
+        self._is_starting = True
+        self._last_error = ""
+        self._round_began = clock.monotonic()
+        self._housekeeping_due = self._save_due = self._held_due = self._tidy_due = -inf
+        self._trim_due = inf
+        self._most_loaded = 0
+        with self._guard(None):
+            self._outputs.clear_scratch()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._clock.monotonic() - self._round_began < STUCK_SECONDS
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._is_starting and not self.stopping.is_set()
+
+    def captures(self) -> list[Capture]:
+        """The loaded ones: all but the oldest of a large number. Any thread may call this."""
+        return list(self._catalog.loaded.copy().values())
+
+    def run(self, each_round: Callable[[], None] = lambda: None) -> None:
+        try:
+            while not self.stopping.is_set():
+                with self._guard(None):
+                    each_round()
+                if (seconds := self.run_round()) > 0:
+                    self._sleep(seconds)
+        finally:
+            self.close()
+
+    def run_round(self) -> float:
+        """Do what is due now. Returns the seconds until more will be, unless a file event comes first."""
+        self._round_began = self._clock.monotonic()
+        for part in (self._find_captures, self._recheck, self._scheduler.work, self._keep_house):
+            with self._guard(None):
+                part()
+        self._publish_counts()
+        due = min(self._scanner.due, self._rechecks.due, self._scheduler.due, self._housekeeping_due)
+        return max(0, due - self._clock.monotonic())
+
+    def close(self) -> None:
+        self._scanner.close()
+        for capture in self._scheduler.open_captures():
+            with self._guard(None):
+                capture.close()
+        self.registry.close()
+
+    def reconfigure(self, config: Config) -> None:
+        """Call it between rounds. Captures that are open go on as they began, and closed ones stay closed."""
+        earlier = self.registry.config
+        self.registry.reconfigure(config)
+        if all(getattr(config, key) == getattr(earlier, key) for key in ("watches", "rescan_seconds", "workers")):
+            return
+        self._scanner.close()
+        self._scanner = Scanner(config, self._catalog, self._clock)
+        roots = [os.path.realpath(watch.path) for watch in config.watches]
+        for entry in self._catalog:
+            with self._guard(entry):
+                source = entry.source
+                if not (any(map(source.folder.is_relative_to, roots)) and is_wanted(source, config.workers)):
+                    self._remove(entry)
+                elif entry.capture and entry.state is not State.WAITING:
+                    self._scanner.follow(source, appends=entry.state not in SCHEDULED)
+
+    @contextmanager
+    def _guard(self, entry: Entry | None) -> Iterator[None]:
+        """The one place that catches errors, so that no folder can stop the daemon or hold up other captures."""
+        try:
+            yield
+        except Exception as error:
+            message = f"{entry.source.folder}: {describe(error)}" if entry else describe(error)
+            if message != self._last_error:
+                self._last_error = message
+                log.error("%s", message, exc_info=not isinstance(error, OSError | sqlite3.Error))
+            if entry and entry in self._catalog:
+                self.registry.figures.failures += 1
+                with self._guard(None):
+                    if entry.capture:
+                        entry.capture.fail(error)
+                    else:
+                        self._remove(entry)  # The next scan finds it again.
+
+    def _sleep(self, seconds: float) -> None:
+        if not self._scheduler.is_idle:
+            time.sleep(min(seconds, POLL_SECONDS))
+        elif self._scanner.wait(seconds):
+            time.sleep(POLL_SECONDS)  # More events follow the first.
+
+    def _find_captures(self) -> None:
+        for source in self._scanner.hinted():
+            with self._guard(None):
+                if (entry := self._found(source)) and entry.state not in SCHEDULED:
+                    self._rechecks.hasten(entry)
+        for source in self._scanner.scan(TURN_SECONDS):
+            with self._guard(None):
+                is_new = self._catalog.find(source) is None
+                if is_new and self._is_starting and self._rest_if_unchanged(source):
+                    continue
+                if self._found(source) and is_new:
+                    self._scanner.note_new_in_scan()
+        if self._is_starting and self._scanner.has_scanned:
+            self._scheduler.start()
+            self._scanner.to_look_into += self._catalog.latest_resting()
+            self._publish_counts()
+            self._is_starting = False
+
+    def _recheck(self) -> None:
+        until = self._clock.monotonic() + TURN_SECONDS
+        queue = self._scanner.to_look_into
+        while queue and self._clock.monotonic() < until:
+            if (entry := queue.pop()) in self._catalog:
+                with self._guard(entry):
+                    self._look_into(entry)
+        self._rechecks.work(self._scanner.share)
+
+    def _rest_if_unchanged(self, source: Source) -> bool:
+        """After a restart, file an old window as it was saved. That is quicker than loading it."""
+        config = self.registry.config
+        closed = saved.closed if source.is_window and (saved := self.registry.state.capture(source)) else None
+        if not (closed and closed.settings == settings_of(config) and is_wanted(source, config.workers)):
+            return False
+        state, idle_seconds = State(closed.state), self._clock.time() - self._clock.file_time(closed.changed_ns)
+        if not may_rest(state, idle_seconds, config.forget_seconds):
+            return False
+        if not 0 < (changed_ns := latest_change(source.folder)) <= closed.changed_ns:
+            return False
+        entry = self._catalog.add(source, state, predates_start=False)
+        entry.resting_ns = changed_ns
+        entry.needed_bytes, entry.scratch_bytes = closed.needed_bytes, closed.scratch_bytes
+        self._scanner.unfollow(source, is_followed=False)
+        return True
+
+    def _found(self, source: Source) -> Entry | None:
+        """Bring the catalog up to date with a capture that is on the disk."""
+        if (entry := self._catalog.find(source)) is None:
+            return self._add(source) if is_wanted(source, self.registry.config.workers) else None
+        if (capture := self._load(entry)) is None:
+            return None
+        if source == (known := capture.source):
+            return entry
+        if _has_gained(source, known):
+            # An open capture whose PROF folder was replaced is finished first. A later scan finds the new one.
+            if not (capture.open and known.prof and known.prof != source.prof):
+                self._move(capture, source)
+                capture.stop(Event.CHANGED)
+        elif known.prof and not source.prof and entry.state not in SCHEDULED:
+            self._move(capture, source)  # Deleting raw files is no news.
+            capture.save()
+        return entry
+
+    def _add(self, source: Source) -> Entry:
+        saved = self.registry.state.capture(source)
+        closed = saved.closed if saved else None
+        if saved and closed and closed.settings != settings_of(self.registry.config):
+            saved, closed = SavedCapture(saved.ledger_id), None
+        state = State(closed.state) if closed else State.WAITING
+        entry = self._catalog.add(source, state, predates_start=not self._scanner.has_scanned)
+        if closed:
+            entry.needed_bytes, entry.scratch_bytes = closed.needed_bytes, closed.scratch_bytes
+        with self._guard(entry):
+            capture = self._attach(entry, source, saved)
+            if closed and capture.has_grown_since_saved:
+                capture.stop(Event.CHANGED)
+            else:
+                self._route(entry)
+            if entry.state is State.WAITING and source.is_window and self._scheduler.is_far_back(entry):
+                self._unload(entry)
+        return entry
+
+    def _load(self, entry: Entry) -> Capture | None:
+        """The entry's capture, or None if that turns out to be gone."""
+        if entry.capture:
+            return entry.capture
+        if not (source := entry.source).exists():
+            self._remove(entry)
+            return None
+        capture = self._attach(entry, source, self.registry.state.capture(source))
+        if entry.state is not State.WAITING:
+            if capture.has_grown_since_saved:
+                capture.stop(Event.CHANGED)
+            else:
+                self._route(entry)
+        return capture
+
+    def _attach(self, entry: Entry, source: Source, saved: SavedCapture | None) -> Capture:
+        self._catalog.load(entry, capture := Capture(entry, source, self._shared, saved))
+        return capture
+
+    def _move(self, capture: Capture, source: Source) -> None:
+        self._catalog.file(capture.entry, source)
+        capture.set_source(source)
+
+    def _route(self, entry: Entry) -> None:
+        """Hand an entry to whatever looks after its present state."""
+        self._scheduler.remove(entry)
+        self._rechecks.remove(entry)
+        self._trim_due = self._clock.monotonic() + TRIM_SECONDS
+        capture = entry.capture
+        assert capture
+        if entry.state is State.WAITING:
+            self._scheduler.enqueue(capture)
+        elif entry.state is State.OPEN:
+            self._scanner.follow(capture.source, appends=False)
+        elif entry.state is State.FINALIZING:
+            self._scheduler.enqueue_for_writing(capture)
+        else:
+            entry.resting_ns = 0
+            self._rechecks.add(capture)
+            self._scanner.follow(capture.source, appends=True)
+
+    def _look_into(self, entry: Entry) -> None:
+        """The entry may be gone, or has changed while it rested, or should be loaded."""
+        source = entry.source
+        if not source.exists():
+            self._remove(entry)
+        elif latest_change(source.folder) and self._load(entry):
+            if entry.state not in SCHEDULED:
+                self._rechecks.hasten(entry)
+            for found in filter(None, walk(source.folder, lambda _: None)):
+                self._found(found)
+
+    def _remove(self, entry: Entry) -> None:
+        if entry.state is State.HELD:
+            log.warning("%s is no longer watched or there, and its final files were never written", entry.place)
+        self._scheduler.remove(entry)
+        self._rechecks.remove(entry)
+        capture = entry.capture
+        self._catalog.remove(entry)
+        if capture:
+            capture.close(is_unreadable=entry.state is State.OPEN and capture.source.exists())
+
+    def _unload(self, entry: Entry) -> None:
+        self._scanner.unfollow(entry.source)
+        self._catalog.unload(entry)
+
+    def _keep_house(self) -> None:
+        if (now := self._clock.monotonic()) < self._housekeeping_due:
+            if not self._scheduler.is_idle:
+                self._housekeeping_due = min(self._housekeeping_due, now + HOUSEKEEPING_SECONDS)
+            return
+        self._housekeeping_due = now + (IDLE_SECONDS if self._scheduler.is_idle else HOUSEKEEPING_SECONDS)
+        if now >= self._save_due:
+            self._save_due = now + SAVE_SECONDS
+            self.registry.save()
+        self.registry.keep_house()
+        self._free_memory(now)
+        if not self._is_starting and now >= self._tidy_due:
+            self._tidy_due, self._trim_due = now + TIDY_SECONDS, now + TRIM_SECONDS
+            with suppress(sqlite3.Error):
+                self.registry.state.forget_the_long_gone(self._catalog.has_key, self._clock.time())
+        self._outputs.keep_house()
+        if self._catalog.counts[State.HELD] and now >= self._held_due and not self._scheduler.has_backlog:
+            self._held_due = now if self._release_held() else now + HELD_SECONDS
+
+    def _release_held(self) -> bool:
+        """Queue some of the held captures that there is space for now. Returns whether there were any."""
+        if not self._outputs.has_space(0):
+            return False
+        held = sorted(
+            (each for each in self._catalog if each.state is State.HELD),
+            key=lambda each: each.needed_bytes + each.scratch_bytes,
+        )
+        needed_bytes, has_released = 0, False
+        for entry in held[:HELD_AT_ONCE]:
+            if not self._outputs.has_space(needed_bytes + entry.needed_bytes, entry.scratch_bytes):
+                continue
+            needed_bytes += entry.needed_bytes
+            has_released = True
+            with self._guard(entry):
+                if (capture := self._load(entry)) and entry.state is State.HELD:
+                    capture.stop(Event.RETRY)
+        return has_released
+
+    def _free_memory(self, now: float) -> None:
+        if self._rechecks.has_new_resting:
+            self._rechecks.has_new_resting = False
+            for entry in self._catalog.surplus():
+                self._unload(entry)
+                self._trim_due = now + TRIM_SECONDS
+        loaded = len(self._catalog.loaded) + len(self.registry.series)
+        self._most_loaded = max(self._most_loaded, loaded)
+        if loaded < self._most_loaded / 2 or (now > self._trim_due and self._scheduler.is_idle):
+            self._most_loaded, self._trim_due = loaded, inf
+            return_freed_memory()
+
+    def _scratch_bytes(self) -> int:
+        return sum(capture.open.scratch_bytes_on_disk for capture in self._scheduler.open_captures() if capture.open)
+
+    def _publish_counts(self) -> None:
+        counts = dict.fromkeys((state.public_name for state in State), 0)
+        for state, count in self._catalog.counts.items():
+            counts[state.public_name] += count
+        self.registry.figures.captures = counts
+        self.registry.figures.lag_seconds = self._scheduler.lag_seconds()
 
 
 def _has_gained(source: Source, before: Source) -> bool:
     """Whether more of a capture is there now. A folder that is being deleted has less."""
     if source.folder != before.folder:
         return before.folder == before.prof
+    if before.prof and not source.prof:
+        return False
     return source.shared or not before.shared
-
-
-def _lane(capture: Capture) -> str | None:
-    return "old" if capture.idle_seconds > OLD_SECONDS else "new" if capture.had_ended else None
-
-
-class Service:
-    def __init__(self, config: Config, state: StateFile) -> None:
-        self.registry = Registry(config, state)
-        self._outputs = Outputs(
-            lambda: self.registry.config, lambda: sum(capture.spooled_bytes for capture in self._active)
-        )
-        self._outputs.clear_scratch()
-        self._saved_at, self._tidied_at = time.monotonic(), -inf
-        self.captures: dict[Path, Capture] = {}  # all but the oldest of a crowd: see closed.py and MAX_WAITING
-        self.stopping = threading.Event()
-        self.right_of_way = RightOfWay()
-        self._is_starting = True
-        self._closed = ClosedCaptures()
-        self._backlog: Shelf[bool] = Shelf()  # whether each was there when the daemon started
-        self._finder = Finder(config, (self._closed.shelf, self._backlog))
-        self._active: dict[Capture, Iterator[None] | None] = {}  # with the turn that each is in
-        self._waiting: dict[Capture, None] = {}
-        self._with_prof: set[Path] = set()
-        self._inodes = Inodes()
-        self._beat = time.monotonic()
-        self._housekeeping_due = self._written_at = 0.0
-        self._most_held = 0
-        self._trim_due = inf
-
-    @property
-    def is_healthy(self) -> bool:
-        return time.monotonic() - self._beat < STUCK_SECONDS
-
-    @property
-    def is_ready(self) -> bool:
-        return not self._is_starting and not self.stopping.is_set()
-
-    def reconfigure(self, config: Config) -> None:
-        """Call it between rounds. Captures that are open go on as they began, and closed ones stay closed."""
-        earlier = self.registry.config
-        self.registry.reconfigure(config)
-        if any(getattr(config, key) != getattr(earlier, key) for key in ("watches", "rescan_seconds", "workers")):
-            self._search_anew(config)
-
-    def _search_anew(self, config: Config) -> None:
-        self._finder.close()
-        self._finder = Finder(config, (self._closed.shelf, self._backlog))
-        roots = [Path(watch.path).resolve() for watch in config.watches]
-
-        def is_ours(source: Source) -> bool:
-            return any(map(source.folder.is_relative_to, roots)) and is_wanted(source, config.workers)
-
-        for capture in list(self.captures.values()):
-            if not is_ours(capture.source):
-                self._let_go(capture)
-            elif capture not in self._waiting:
-                self._finder.follow(capture.source, appends=capture not in self._active)
-        for folder, resting in self._closed.shelf.items():
-            if not is_ours(source := resting.source(folder)):
-                self._closed.shelf.pop(folder)
-                self.registry.capture_changed(source.key, None)
-        for folder, _ in self._backlog.items():
-            if not any(map(folder.is_relative_to, roots)):
-                self._backlog.pop(folder)
-
-    def run(self, each_round: Callable[[], None] = lambda: None) -> None:
-        try:
-            while not self.stopping.is_set():
-                each_round()
-                if not self._work():
-                    self._sleep()
-        finally:
-            self._finder.close()
-            for capture in list(self._active):
-                self._interrupt(capture)
-                capture.close(State.WAITING)
-            self.registry.close()
-
-    def _sleep(self) -> None:
-        if not self._active:
-            # Merely waking up four times a second would take half of an idle daemon's CPU time.
-            is_dormant = self._closed.all_rest and not self._waiting and self._trim_due == inf
-            seconds = DORMANT_SECONDS if is_dormant else max(0, self._housekeeping_due - time.monotonic())
-            if not self._finder.wait(seconds):
-                return
-        # After an event too, since more follow it.
-        time.sleep(min([IDLE_SECONDS, *(max(0, each.due - time.monotonic()) for each in self._active)]))
-
-    def _work(self) -> bool:
-        """One round. Returns whether more work is ready."""
-        self._beat = time.monotonic()
-        for source in self._finder.hinted(self._with_this_prof):
-            if capture := self._found(source):
-                self._look_at(capture)
-        for source in self._finder.scan(TURN_SECONDS):
-            is_new = source.key not in self.captures and not self._closed.shelf.get(source.folder)
-            if is_new and self._is_starting and self._is_as_it_was(source):
-                continue
-            if self._found(source) and is_new:
-                self._finder.note_new_in_scan()
-        if self._is_starting and self._finder.has_scanned:
-            self._is_starting, self._housekeeping_due = False, 0
-            # Baselines follow time, and folders such as rank0_start10 are found before rank0_start9.
-            self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda capture: capture.order))
-            self._finder.missing += self._closed.latest_shelved()
-        if self._beat >= self._housekeeping_due or self._closed.is_behind:
-            self._keep_house()
-        self._admit()
-        # Metrics come first: all captures that write their final files share one turn, after the live ones.
-        writing = [capture for capture in self._active if capture.state == State.FINALIZING]
-        for capture in self._in_window_order():
-            self._give_turn(capture)
-        is_behind = any(
-            turn and each.state == State.OPEN and _lane(each) is None for each, turn in self._active.items()
-        )
-        if writing and (not is_behind or time.monotonic() > self._written_at + WRITING_SECONDS):
-            self._give_turn(writing[0])
-            self._written_at = time.monotonic()
-        is_looking = self._finder.is_scanning or self._closed.is_behind
-        return is_looking or any(self._active.values()) or (bool(self._waiting or self._backlog) and not self._active)
-
-    def _in_window_order(self) -> Iterator[Capture]:
-        """The captures that are being read. A window that has long been silent holds up none after it."""
-        still_open: set[CaptureName] = set()
-        for capture in sorted(self._active, key=lambda capture: capture.order):
-            if capture.state != State.FINALIZING:
-                capture.follows_open_window = capture.named in still_open
-                yield capture
-                is_due = capture.idle_seconds < OVERTAKE_SECONDS or self._active.get(capture) is not None
-                if capture.named.pid and capture.state in (State.WAITING, State.OPEN) and is_due:
-                    still_open.add(capture.named)
-
-    def _is_as_it_was(self, source: Source) -> bool:
-        """Shelves a capture that the last daemon had finished with."""
-        config = self.registry.config
-        with self.registry.lock:
-            saved = self.registry.state.capture(source.key)
-        if not (saved and saved.closed and is_wanted(source, config.workers)):
-            return False
-        if is_shelved := self._closed.shelve_unread(source, saved.closed, settings_of(config)):
-            self.registry.capture_changed(source.key, lambda: saved)  # the state may have it as gone
-            self._finder.unfollow(source, is_followed=False)
-        return is_shelved
-
-    def _with_this_prof(self, folder: Path) -> Source | None:
-        capture = self.captures.get(folder)
-        return capture.source if capture and capture.source.prof == folder else None
-
-    def _look_at(self, capture: Capture) -> None:
-        if self._closed.is_kept(capture):
-            self._closed.add(capture)
-        capture.due = 0
-
-    def _found(self, source: Source, may_wait_by_name: bool = True) -> Capture | None:
-        for folder in {source.folder, source.key}:
-            self._take_from_shelf(folder)
-        capture = self.captures.get(source.key)
-        if capture is None and not is_wanted(source, self.registry.config.workers):
-            return None
-        if capture is None and source.prof is None and not source.file and source.folder in self._with_prof:
-            return None  # what is left of a capture whose PROF folder has been deleted
-        if capture is None and (source.file or (capture := self.captures.pop(source.folder, None)) is None):
-            is_old = self._backlog.pop(source.folder) or not self._finder.has_scanned
-            capture = self._new_capture(source, is_old)
-            if may_wait_by_name and self._is_one_too_many(capture):
-                self._backlog.put(source.folder, is_old)
-                self._finder.unfollow(source)
-                return None
-            self._line_up(capture)
-        elif capture.source != source and _has_gained(source, capture.source):
-            self._interrupt(capture)
-            self._closed.discard(capture)
-            capture.move_to(source)
-            if source.file:
-                self._inodes.earlier(capture)  # zipping gave it another inode
-            self._line_up(capture)
-        self._hold(capture, source)
-        return capture
-
-    def _hold(self, capture: Capture, source: Source) -> None:
-        self.captures[source.key] = capture
-        if source.prof:
-            self._with_prof.add(source.folder)
-
-    def _line_up(self, capture: Capture) -> None:
-        """Of one that is not being read."""
-        self._trim_due = time.monotonic() + TRIM_SECONDS
-        if capture.state == State.WAITING:
-            self._waiting[capture] = None
-        else:
-            self._closed.add(capture)
-            self._finder.follow(capture.source, appends=True)
-
-    def _is_one_too_many(self, capture: Capture) -> bool:
-        is_crowded = len(self._waiting) >= MAX_WAITING or bool(self._backlog)
-        can_wait = capture.state == State.WAITING and capture.had_ended and _lane(capture) == "old"
-        return is_crowded and can_wait and capture.source.is_window and not self.registry.figures.state_is_unsaved
-
-    def _take_from_shelf(self, folder: Path) -> None:
-        """Brings a resting capture back into memory, if it is not there."""
-        if (resting := self._closed.shelf.get(folder)) and (source := resting.source(folder)).key not in self.captures:
-            self._closed.shelf.pop(folder)
-            with self.registry.lock:
-                saved = self.registry.state.capture(source.key)
-            if saved and saved.closed and source.exists():
-                self._hold(capture := Capture(source, self.registry, self._outputs, False, saved, True), source)
-                self._line_up(capture)
-            else:
-                self.registry.capture_changed(source.key, None)
-
-    def _look_into(self, folder: Path) -> None:
-        """One of the shelves has it, and it has changed, may be gone, or is wanted in memory."""
-        if not folder.is_dir():
-            self._backlog.pop(folder)
-        self._take_from_shelf(folder)
-        if (resting := self._closed.shelf.get(folder)) and (capture := self.captures.get(resting.source(folder).key)):
-            self._look_at(capture)
-        for source in filter(None, walk(folder, lambda *_: None)):
-            self._found(source)
-
-    def _new_capture(self, source: Source, is_old: bool) -> Capture:
-        key, saved = stored(source, self.registry)
-        capture = Capture(source, self.registry, self._outputs, is_old, saved)
-        earlier = self._inodes.earlier(capture) or self.captures.get(key)
-        # Together, so that no kill leaves the ledger at both paths or at neither.
-        with self.registry.lock:
-            if earlier:
-                self._let_go(earlier)
-                capture.take_over(earlier)
-            for old in {key, earlier.source.key if earlier else key} - {source.key}:
-                self.registry.capture_changed(old, lambda: SavedCapture(Ledger()))
-            if saved or earlier:
-                capture.note_change()
-        return capture
-
-    def _let_go(self, capture: Capture) -> None:
-        self._interrupt(capture)
-        self._waiting.pop(capture, None)
-        self._closed.discard(capture)
-        if capture.state not in (State.FINISHED, State.INCOMPLETE):
-            capture.close(State.WAITING)
-        self._release(capture.source)
-        self.registry.capture_changed(capture.source.key, None)
-
-    def _release(self, source: Source) -> None:
-        self.captures.pop(source.key, None)
-        self._with_prof.discard(source.folder)
-
-    def _interrupt(self, capture: Capture) -> None:
-        if isinstance(turn := self._active.pop(capture, None), Generator):
-            turn.close()
-
-    def _admit(self) -> None:
-        """Captures that are being written come first. Those that had ended when they were found take turns."""
-        if len(self._waiting) < MAX_WAITING // 2:
-            for folder, _ in list(islice(self._backlog.items(), BACKLOG_A_ROUND)):
-                for source in captures_at(folder):
-                    self._found(source, may_wait_by_name=False)
-                self._backlog.pop(folder)
-        if not self._waiting:
-            return
-        busy = Counter(_lane(each) for each, turn in self._active.items() if turn)
-        admitted = Counter(_lane(each) for each in self._active if each.had_ended)
-        for capture in list(self._waiting):
-            lane = _lane(capture)
-            is_crowded = capture.had_ended and admitted[lane] >= MAX_OPEN // 4
-            has_place = lane is None or not (busy[lane] or is_crowded or self._is_starting)
-            if has_place and len(self._active) < MAX_OPEN:
-                busy[lane], admitted[lane] = True, admitted[lane] + capture.had_ended
-                self._active[capture] = self._waiting.pop(capture)
-                self._finder.follow(capture.source, appends=False)
-
-    def _give_turn(self, capture: Capture) -> None:
-        began = time.monotonic()
-        if self._active[capture] is None and capture.due > began:
-            return
-        turn = self._active[capture] = self._active[capture] or capture.turn()
-        for _ in turn:
-            self.right_of_way.give()
-            if time.monotonic() - began > TURN_SECONDS:
-                return
-        self._active[capture] = None
-        if capture.state not in (State.OPEN, State.WAITING):
-            del self._active[capture]
-            self._line_up(capture)
-
-    def _keep_house(self) -> None:
-        now = time.monotonic()
-        self._housekeeping_due = now + HOUSEKEEPING_SECONDS
-        self._outputs.keep_house()
-        self._tend_the_closed()
-        self.registry.keep_house()
-        self._keep_state(now)
-        held = len(self.captures) + len(self.registry.series)
-        self._most_held = max(self._most_held, held)
-        if held < self._most_held / 2 or (now > self._trim_due and not (self._active or self._waiting)):
-            self._most_held, self._trim_due = held, inf
-            # The few objects that outlive a crowd keep the memory of all of it.
-            self._inodes.forget_the_old()
-            self.captures = dict(self.captures)
-            return_freed_memory()
-        states = self._closed.states() + Counter(capture.state for capture in (*self._active, *self._waiting))
-        states[State.WAITING] += len(self._backlog)
-        behind = [
-            now - capture.caught_up_at
-            for capture in (*self._active, *self._waiting)
-            if not capture.counting.is_old and capture.state != State.FINALIZING
-        ]
-        self.registry.figures.captures = {state.value: states[state] for state in State}
-        self.registry.figures.lag_seconds = max(behind, default=0)
-
-    def _tend_the_closed(self) -> None:
-        missing, share, until = self._finder.missing, self._finder.share, time.monotonic() + TURN_SECONDS
-        missing += self._closed.shelf.changed(GLANCE_SECONDS, share)
-        while missing and time.monotonic() < until:
-            self._look_into(missing.pop())
-        for capture in self._closed.check(TURN_SECONDS, share):
-            if capture.is_gone:
-                self._let_go(capture)
-            else:
-                self._line_up(capture)
-        self._closed.is_behind |= bool(missing)
-        if surplus := self._closed.surplus(self._has_saved):
-            self._trim_due = time.monotonic() + TRIM_SECONDS
-        for capture in surplus:
-            self._release(capture.source)
-            self._finder.unfollow(capture.source)
-
-    def _has_saved(self) -> bool:
-        self.registry.save()
-        return not self.registry.figures.state_is_unsaved
-
-    def _keep_state(self, now: float) -> None:
-        if now - self._saved_at > SAVE_SECONDS:
-            self._saved_at = now
-            self.registry.save()
-        if self._finder.has_scanned and now - self._tidied_at > TIDY_SECONDS:
-            self._tidied_at, self._trim_due = now, now + TRIM_SECONDS
-            with self.registry.lock, suppress(sqlite3.Error):
-                for key in self.registry.state.present():
-                    resting = self._closed.shelf.get(key) or self._closed.shelf.get(key.parent)
-                    waits = any(self._backlog.get(folder) is not None for folder in (key, key.parent))
-                    if not (key in self.captures or resting or waits):
-                        self.registry.capture_changed(key, None)
-                self.registry.state.forget_the_long_gone()

@@ -2,19 +2,19 @@
 
 import logging
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from math import inf
 from pathlib import Path
-from typing import Any
 
 from ..config import Config
 from ..discovery.own_output import is_own_output
-from ..discovery.paths import listing
+from ..discovery.paths import latest_change, listing
 from ..discovery.skipped import Skipped, SkipReason
 from ..discovery.sources import Source, captures_at, is_part_of, walk
+from ..system.clock import Clock
+from .catalog import Catalog, Entry
 from .file_events import Hints
-from .shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +25,29 @@ DEEPEST_INPUT = 3  # PROF_*/host/data
 NEW_FOLDERS_A_TURN = 100
 
 
-class Finder:
-    """The scan passes over the folders on the `shelves`, and lists those that it no longer finds as `missing`."""
+class Scanner:
+    """The scan skips the folders that the catalog leaves to the rechecks, and only notices when those are gone."""
 
-    def __init__(self, config: Config, shelves: Sequence[Shelf[Any]]) -> None:
+    def __init__(self, config: Config, catalog: Catalog, clock: Clock) -> None:
         self.has_scanned = False
-        self.missing: list[Path] = []
-        self._paths = [Path(watch.path) for watch in config.watches]
+        self.to_look_into: list[Entry] = []  # The loop empties it.
+        self._config, self._catalog, self._clock = config, catalog, clock
         self._roots: list[Path] = []
-        self._seconds = config.rescan_seconds
-        self._shelves = shelves
         self._hints = Hints()
-        self._new_folders: list[Path] = []  # a stack
+        self._new_folders: list[Path] = []  # A stack.
         self._scan: Iterator[Source | None] | None = None
-        self._unvisited: set[str] = set()  # of the shelves' parents
-        self._spent = self._spent_cpu = self._due = 0.0
+        self._unvisited: set[str] = set()  # Of the catalog's parent folders.
+        self._unlisted: list[Entry] = []
+        self._spent = self._spent_cpu = 0.0
+        self._due = -inf
         self._events_missed_one = self._events_were_dropped = False
-        self._warned: set[Path] = set()
+        self._warned: set[object] = set()
+        self._warned_before: set[object] = set()  # In the scan before this one.
 
     @property
-    def is_scanning(self) -> bool:
-        return self._scan is not None or bool(self._new_folders)
+    def due(self) -> float:
+        """When there will be work, in monotonic seconds."""
+        return -inf if self._scan or self._new_folders or self.to_look_into else self._due
 
     @property
     def share(self) -> float:
@@ -77,22 +79,22 @@ class Finder:
                         folders.append(each)
 
     def unfollow(self, source: Source, is_followed: bool = True) -> None:
-        """Of one that was never followed, the scan has watched only the folder itself."""
+        """Stop watching its folders. If it was never followed, the scan has watched only the top one."""
         self._hints.forget(str(source.folder))
         for folder, _, _ in os.walk(source.folder) if is_followed else ():
             self._hints.forget(folder)
 
-    def hinted(self, known: Callable[[Path], Source | None]) -> Iterator[Source]:
-        """`known` gives the capture that has this PROF folder, which then need not be examined again."""
+    def hinted(self) -> Iterator[Source]:
+        """The captures that file events have pointed to."""
         news = self._hints.take()
         if not news.is_whole:
-            self._scan, self._due, self._events_were_dropped = None, 0, True
+            self._scan, self._due, self._events_were_dropped = None, -inf, True
         self._new_folders += reversed(news.new_folders)
         near: set[Path] = set()
         sources: dict[Source, None] = {}
         for folder in news.changed_folders | self._enter_new_folders():
             around = folder, *folder.parents[:DEEPEST_INPUT]
-            if source := next(filter(None, map(known, around[:DEEPEST_INPUT])), None):
+            if source := next(filter(None, map(self._with_this_prof, around[:DEEPEST_INPUT])), None):
                 sources[source] = None
             else:
                 near.update(around)
@@ -105,25 +107,26 @@ class Finder:
 
     def scan(self, seconds: float) -> Iterator[Source]:
         """Goes on with the periodic scan for that long. What the caller does with a capture counts too."""
-        began = time.monotonic()
+        began = self._clock.monotonic()
         if self._scan is None:
             if began < self._due:
                 return
             self._scan, self._spent, self._spent_cpu = self._walk_all(), 0, 0
-        began_cpu = time.thread_time()
+        began_cpu = self._clock.cpu_seconds()
+        # If the walk raises an error, the next call finds it exhausted, and so the next scan comes at its usual time.
         for source in self._scan:
             if source:
                 yield source
-            elif time.monotonic() - began > seconds:
+            if self._clock.monotonic() - began > seconds:
                 break
         else:
             self._scan = None
-        self._spent += time.monotonic() - began
-        self._spent_cpu += time.thread_time() - began_cpu
+        self._spent += self._clock.monotonic() - began
+        self._spent_cpu += self._clock.cpu_seconds() - began_cpu
         if self._scan is None:
             # The first takes in every capture, so it says little of what the next will cost.
             pause = max(self._spent / SCAN_SHARE, (self._spent_cpu - FREE_SCAN_SECONDS) / self.share)
-            self._due = time.monotonic() + max(self._seconds, pause * self.has_scanned)
+            self._due = self._clock.monotonic() + max(self._config.rescan_seconds, pause * self.has_scanned)
             self.has_scanned, self._events_were_dropped = True, False
 
     def _enter_new_folders(self) -> set[Path]:
@@ -143,27 +146,48 @@ class Finder:
     def _is_watched(self, folder: Path) -> bool:
         return any(folder.is_relative_to(root) for root in self._roots)
 
+    def _with_this_prof(self, folder: Path) -> Source | None:
+        """The known capture that has this PROF folder, which then need not be examined again."""
+        entry = self._catalog.find(Source(folder, folder))
+        return source if entry and (source := entry.source).prof == folder and os.path.lexists(folder) else None
+
     def _walk_all(self) -> Iterator[Source | None]:
         # A root may be a link that appears or changes later.
-        self._roots = list(dict.fromkeys(Path(os.path.realpath(path)) for path in self._paths))
-        self._unvisited = {parent for shelf in self._shelves for parent in shelf.parents()}
+        self._roots = list(dict.fromkeys(Path(os.path.realpath(watch.path)) for watch in self._config.watches))
+        self._unvisited, self._unlisted = set(self._catalog.parents()), []
+        self._warned, self._warned_before = set(), self._warned
         for root in self._roots:
-            if not root.is_dir() and root not in self._warned:
-                self._warned.add(root)
+            if not Source(root).exists() and self._is_news(root):
                 log.warning("%s is not a folder yet; it is watched from when it appears", root)
             if not any(root.parent.is_relative_to(other) for other in self._roots if other != root):
                 yield from walk(root, self._on_skip, self._hints.watch, self._worth_searching)
         for parent in self._unvisited:
-            self.missing += (Path(parent, name) for shelf in self._shelves for name in shelf.under(parent))
+            self._unlisted += self._catalog.under(parent).values()
+        while self._unlisted:
+            entry = self._unlisted.pop()
+            # The others are looked at by the scheduler or by their timers.
+            if entry.is_left_to_rechecks and not entry.source.exists():
+                self.to_look_into.append(entry)
+            yield None
 
     def _worth_searching(self, folder: Path, names: list[str]) -> list[str]:
         self._unvisited.discard(str(folder))
-        for shelved in filter(None, (shelf.under(str(folder)) for shelf in self._shelves)):
-            self.missing += (folder / name for name in shelved.keys() - names)
-            names = [name for name in names if name not in shelved]
-        return names
+        if not (entries := self._catalog.under(str(folder))):
+            return names
+        self._unlisted += (entries[name] for name in entries.keys() - names)
+        return [name for name in names if name not in entries or not entries[name].is_left_to_rechecks]
 
     def _on_skip(self, skipped: Skipped) -> None:
-        if skipped.reason is not SkipReason.NO_DATA and skipped.path not in self._warned:
-            self._warned.add(skipped.path)
+        cause = skipped.path, skipped.reason
+        if skipped.reason is SkipReason.NO_DATA and cause not in self._warned_before:
+            # A window that has just opened has no data either. The path may be a pattern.
+            changed_ns = latest_change(skipped.path) or latest_change(skipped.path.parent)
+            if self._clock.time() - self._clock.file_time(changed_ns) < self._config.quiet_seconds:
+                return
+        if self._is_news(cause):
             log.warning("%s", skipped)
+
+    def _is_news(self, cause: object) -> bool:
+        """A cause is logged once for as long as it lasts."""
+        self._warned.add(cause)
+        return cause not in self._warned_before

@@ -3,8 +3,6 @@
 import logging
 import sqlite3
 import threading
-from collections.abc import Callable
-from pathlib import Path
 
 from ...exporters.prometheus.metrics import DaemonMetrics, metrics_text
 from ...exporters.series.labels import Labels
@@ -17,7 +15,7 @@ from ..system.processes import ProcessFinder
 from ..version import VERSION
 from .liveness import CATCH_UP_SECONDS, check_job
 from .series_owners import Job, Owned, Tenure, choose, suffixed
-from .state_db import SavedCapture, StateFile
+from .state_db import StateFile
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,6 @@ class Registry:
         self.processes = ProcessFinder()
         self._tenures: dict[Labels, list[Tenure]] = {}  # By the labels without a suffix.
         self._changed: dict[Labels, Tenure | None] = {}
-        self._changed_captures: dict[Path, Callable[[], SavedCapture] | None] = {}
         for owned in sorted(state.take_series(), key=lambda owned: len(owned.series.labels.worker)):
             self._restore(owned)
 
@@ -82,29 +79,20 @@ class Registry:
                 del self._tenures[tenure.wanted]
             self._changed[labels] = None
 
-    def capture_changed(self, key: Path, saved: Callable[[], SavedCapture] | None) -> None:
-        """None says that it is gone."""
-        with self.lock:
-            if saved is None and self._changed_captures.get(key):
-                self.save()
-            self._changed_captures[key] = saved
-
     def save(self) -> None:
         with self.lock:
-            if not (self._changed or self._changed_captures):
-                return
             series = {labels: self._saved(tenure) if tenure else None for labels, tenure in self._changed.items()}
             try:
                 if self.history:
                     self.history.queue_steps()
-                self.state.save(series, {key: saved and saved() for key, saved in self._changed_captures.items()})
+                self.state.save(series)
             except sqlite3.Error as error:
                 if not self.figures.state_is_unsaved:
                     log.error("the state cannot be saved, so a restart would count some steps again: %s", error)
                 self.figures.state_is_unsaved = True
                 return
             self.figures.state_is_unsaved = False
-            self._changed, self._changed_captures = {}, {}
+            self._changed = {}
 
     def close(self) -> None:
         self.save()

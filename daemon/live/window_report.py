@@ -131,7 +131,7 @@ class WindowReport:
             return
         activity.saw(self._ledger.seen_at, self._grew_at, not update.has_ended, any(update.records.values()))
         progress = activity.progress
-        progress.planned_windows = getattr(update, "planned_windows", 0) or progress.planned_windows
+        progress.planned_windows = update.planned_windows or progress.planned_windows
         if not progress.is_running:
             progress.is_running = are_running(tenure.job.candidates)
         # In the middle of a long backlog, the latest record has not been read yet.

@@ -24,6 +24,7 @@ from ..discovery.sources import Source, require_outside_captures
 from ..errors import CaptureError
 from ..system.disk import SCRATCH_PREFIX, bytes_under, create_uncached, sync
 from ..system.safe_text import text_of
+from .identity import Identity
 from .output_options import options_of
 from .reader import Reading
 
@@ -38,6 +39,13 @@ class _Earlier(msgspec.Struct):
     path: str
     sources: list[SourceFile]
     extent_ns: tuple[int, int] | None = None
+
+    def identity(self) -> Identity:
+        top_folders = (source.name.partition("/")[0] for source in self.sources)
+        prof = next((name for name in top_folders if name.startswith("PROF_")), "")
+        folder = Path(self.path)
+        heads = {source.name: source.head_crc32 for source in self.sources if source.head_crc32 is not None}
+        return Identity.of_files(folder if folder.name == prof else folder / prof, heads, self.extent_ns)
 
 
 def finalize(
@@ -131,13 +139,13 @@ def _supersedes(manifest: Manifest, earlier: _Earlier, reading: Reading) -> bool
     """Only if all that was behind the earlier files has been read again. The frameworks rewrite their JSON files."""
     sources = {source.name: source for source in manifest.sources}
     zipped_or_not = {(plain_name(name), is_zipped(name)) for name in sources}
-    # The first bytes of an export say nothing of when it was recorded, so its times tell it from another job's.
-    if reading.engine.imports.holds_steps and (then := earlier.extent_ns):
-        now = manifest.extent_ns
-        if not (now and now[0] <= then[1] and then[0] <= now[1]):
-            return False
-    has_moved = any(old.head_crc32 for old in earlier.sources) and not os.path.lexists(earlier.path)
-    return (earlier.path == manifest.path or has_moved) and all(
+    identity, earlier_identity = reading.identity(is_final=True), earlier.identity()
+    if earlier.path == manifest.path:
+        is_same = not identity.contradicts(earlier_identity)
+    else:
+        # A copy gets files of its own.
+        is_same = identity.is_same(earlier_identity) and not os.path.lexists(earlier.path)
+    return is_same and all(
         (new := sources.get(old.name)) and new.bytes >= old.bytes and old.head_crc32 in (None, new.head_crc32)
         for old in earlier.sources
         if not old.name.startswith("profiler_")

@@ -14,7 +14,7 @@ from ...stream.columns.scratch import Discarded
 from ...stream.engine import Engine, Progress, Settings
 from ...stream.notes import notes
 from ...stream.results import Finished, Step, Tally
-from ...stream.store.problems import Damage
+from ...stream.store.problems import Damage, Problem
 from ..config import Config
 from ..discovery.names import has_successor, named
 from ..discovery.paths import rank_in_path
@@ -25,6 +25,7 @@ from ..system.safe_open import head_of
 from ..system.safe_text import text_of
 from ..system.spool_files import SpoolFiles
 from ..version import VERSION
+from .identity import Identity, Sample, samples_of
 from .interleave import backlog_to_interleave, interleaved
 from .tail import CHUNK_BYTES, Chunk, Tail
 from .updates import CaptureUpdate
@@ -63,6 +64,8 @@ class Reading:
         self._stated_level: int | None = None
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
+        self._is_finishing = False
+        self._final_identity: Identity | None = None
         self._not_own: list[str] = []
         self.spool = SpoolFiles(spool, config, attempt)
         self._may_discard = spool is not None  # a command has no later reading to write its final files from
@@ -75,7 +78,7 @@ class Reading:
             keep_links=keep_links,
         )
         self.engine = Engine(self.spool.new, settings, access(source, self.spool, jobs))
-        self.tail = Tail(source, self._belongs, self._offer)
+        self.tail = Tail(source, self._belongs, self._offer, clock)
         self.had_op_range_at_first: bool | None = None
         self._opened_at = clock.time()
         self._unreadable: set[str] = set()
@@ -148,7 +151,58 @@ class Reading:
             return self._stated_level
         return int(device in self.engine.store.devices and self.engine.store.devices[device].detailed)
 
+    @property
+    def step_count(self) -> int:
+        return self.engine.step_count
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether only a new reading can give the right results: a file came too late, or has become readable."""
+        return self.engine.stale or not self._unreadable <= self.tail.errors.keys()
+
+    def problems(self) -> list[Problem]:
+        return self.engine.store.problems.listed()
+
+    def awaits_files(self) -> bool:
+        """Whether a file that must exist is absent or short."""
+        engine = self.engine
+        return engine.awaits_files or bool(
+            engine.prof and not engine.prof.host_control.clock and not engine.imports.holds_steps
+        )
+
+    def amounts_read(self) -> dict[str, int]:
+        """Numbers that a later reading of the same files will reach too."""
+        store = self.engine.store
+        if self._final_identity is None or self.is_stale:
+            return {} if self.engine.imports.holds_steps else {"host ops": store.host_ops}
+        return {"host ops": store.host_ops, "kernels": sum(each.kernels for each in store.devices.values())}
+
+    def identity(self, is_final: bool) -> Identity:
+        """`is_final` says that all rows are in their tables, as they are once `finish` has given a result."""
+        if self._final_identity:
+            return self._final_identity
+        engine, info = self.engine, self.engine.host_info
+        started_at, is_export = self._own_times()[0], engine.imports.holds_steps
+        span_ns = None
+        if is_final and (started_at or is_export):
+            span_ns = extent(engine)
+        elif started_at and not is_export:
+            span_ns = int(started_at) * SECOND, NEVER
+        samples: tuple[Sample, ...] = ()
+        if is_final and not self.spool.has_discarded:
+            samples = samples_of(engine.store)
+        identity = msgspec.structs.replace(
+            Identity.of_files(self.source.key, self.tail.identifying_heads(), span_ns),
+            process=text_of(f"{info.hostname}:{info.pid}") if info else "",
+            rank=engine.framework.rank,
+            devices=tuple(sorted(engine.store.devices)),
+            samples=samples,
+        )
+        self._final_identity = identity if is_final else None
+        return identity
+
     def has_ended(self) -> bool:
+        """Whether the profiler has closed the window: by its end markers, or by opening the next one."""
         return self.engine.ended or (self.source.prof is None and has_successor(self.source.folder))
 
     def read_once(self) -> Progress:
@@ -202,7 +256,7 @@ class Reading:
 
     def finish(self) -> Progress:
         """The rest, now that nothing more will come."""
-        imports = self.engine.imports
+        imports, self._is_finishing = self.engine.imports, True
         self.engine.refresh(final=True)
         while imports.has_unread_exports:
             yield from imports.finish(self.engine.prof, raw=False)
@@ -241,7 +295,8 @@ class Reading:
             results=results,
             is_caught_up=is_caught_up,
             is_final=is_final,
-            is_stale=engine.stale,
+            is_stale=self.is_stale,
+            identity=self.identity(is_final=self._is_finishing and (is_caught_up or bool(results))),
             source=self.source,
             named=self.named,
             worker=self.worker,
@@ -253,6 +308,7 @@ class Reading:
             levels={device: self.level(device) for device in (None, *store.devices)},
             memory={device: store.memory.latest(device) for device in devices},
             has_ended=self.has_ended(),
+            planned_windows=engine.framework.info.planned_windows if engine.framework.info else 0,
             started_at=started_at,
             recorded_at=recorded_at,
             changed_at=self.changed_at,

@@ -1,8 +1,7 @@
 """Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
 
-import hashlib
 import os
-import time
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +14,9 @@ from ...stream.formats.framework import reader as framework
 from ...stream.formats.msprof import reader as msprof
 from ..discovery.paths import is_input, listing, listing_time
 from ..discovery.sources import Source
-from ..system.safe_open import head_of, open_plain
+from ..system.clock import SYSTEM_CLOCK, Clock
+from ..system.safe_open import open_plain
+from .identity import is_identifying
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
@@ -23,6 +24,7 @@ SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those ar
 # Files are read in this order, so that less has to wait in the spool.
 # The last are not read at all: their reader opens them once the capture has ended.
 _CONTROL, _DOCUMENT, _FRAMEWORK, _HOST, _DEVICE, _EXPORT, _WHOLE = range(7)
+_OF_RSYNC = re.compile(r"\..+\.[0-9A-Za-z]{6}", re.DOTALL)
 
 
 class Rewritten(Exception):
@@ -40,12 +42,15 @@ class Signature(NamedTuple):
 
     bytes: int = 0
     changed_ns: int = 0
-    oldest_ns: int = 0  # of the files' modification times, which a move keeps and a copy does not
-    has_ended: bool = False  # it has an end marker, or an export
-    raw: Content = Content.NONE  # what raw files gave. Once those are deleted, their exports are still no news
+    inode: int = 0  # Of its folder. Another capture may be renamed into its place, with older and smaller files.
+    has_end_marker: bool = False  # Or an export. It is a guess from the names alone, which only picks a queue.
+    raw: Content = Content.NONE  # What raw files gave. Once those are deleted, their exports are still no news.
 
     def exceeds(self, other: "Signature") -> bool:
-        return self.bytes > other.bytes or self.changed_ns > other.changed_ns
+        return self.bytes > other.bytes or self.changed_ns > other.changed_ns or self.is_of_another_folder(other)
+
+    def is_of_another_folder(self, other: "Signature") -> bool:
+        return bool(self.inode and other.inode) and self.inode != other.inode
 
 
 @dataclass(slots=True)
@@ -80,6 +85,10 @@ class File:
     def is_import(self) -> bool:
         return self.order[0] >= _EXPORT
 
+    @property
+    def is_read_whole(self) -> bool:
+        return self.order[0] == _WHOLE
+
     def close(self) -> None:
         if self.descriptor is not None:
             os.close(self.descriptor)
@@ -109,7 +118,9 @@ class Tail:
         source: Source,
         belongs: Callable[[str], bool] = lambda _: True,
         announce: Callable[[list[str]], None] = lambda _: None,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
+        self._clock = clock
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
@@ -120,22 +131,21 @@ class Tail:
         self._unannounced: list[str] = []
         self._listed: dict[str, tuple[int | None, list[str]]] = {}  # by folder: its time then, and its folders
         self._active: dict[str, File] = {}
+        self._temporary: dict[str, list[str]] = {}  # by folder
         self._swept = 0.0
 
     def identifying_heads(self) -> dict[str, int]:
-        """Checksums of the files whose first bytes hold a time."""
+        """Checksums of the first bytes of the files that tell this capture from others."""
         files = (self.files[name] for name in self._identifying)
         return {file.name: head for file in files if (head := file.head_crc32) is not None}
 
-    def fingerprint(self, look: bool = False) -> str:
-        """Tells the capture from any other, wherever it is. With `look`, of files that have not been read."""
-        if look:
-            self._list(sweep=True)
-            for name in filter(self._belongs, self._identifying):
-                with suppress(OSError):
-                    self.files[name].head = head_of(self._source.folder / name, HEAD_BYTES)
-        files = (self.files[name] for name in sorted(self._identifying) if "op_range" in name or self._source.prof)
-        return "".join(hashlib.sha256(file.head).hexdigest()[:32] for file in files if file.head_crc32 is not None)
+    def temporary_changed_ns(self) -> int:
+        """When rsync last wrote to a temporary file in the capture. It is 0 if there is none."""
+        latest = 0
+        for name in (name for names in self._temporary.values() for name in names):
+            with suppress(OSError):
+                latest = max(latest, os.lstat(self._folder + name).st_ctime_ns)
+        return latest
 
     def close(self) -> None:
         for file in self._active.values():
@@ -149,18 +159,16 @@ class Tail:
             holdings.add(name)
         wanted = {name for form in holdings.choose({}) for name in holdings.names(form)}
         self.files = {name: file for name, file in self.files.items() if not file.is_import or name in wanted}
-        modified = []
         for file in self.files.values():
             with suppress(OSError):
                 status = os.lstat(self._folder + file.name)
                 file.inode, file.size, file.changed_ns = status.st_ino, status.st_size, status.st_ctime_ns
-                modified.append(status.st_mtime_ns)
-        files = self.files.values()
+        files, inode = self.files.values(), 0
+        with suppress(OSError):
+            inode = os.lstat(self._folder).st_ino
         changed_ns = max((file.changed_ns for file in files), default=0)
-        has_ended = any(file.is_document or file.order[0] == _EXPORT or "end_info" in file.name for file in files)
-        return Signature(
-            sum(file.size for file in files), changed_ns, min(modified, default=0), has_ended, holdings.raw
-        )
+        has_marker = any(file.is_document or file.order[0] == _EXPORT or "end_info" in file.name for file in files)
+        return Signature(sum(file.size for file in files), changed_ns, inode, has_marker, holdings.raw)
 
     def read(self, sweep: bool = False) -> Iterator[Chunk]:
         """What is new in each file, as far as it reaches when its turn comes."""
@@ -168,8 +176,8 @@ class Tail:
 
     def active_files(self, sweep: bool = False) -> list[File]:
         """Looks for new files, and gives all that may have grown, in reading order."""
-        if sweep := sweep or time.monotonic() - self._swept > SWEEP_SECONDS:
-            self._swept, self._active = time.monotonic(), dict(self.files)
+        if sweep := sweep or self._clock.monotonic() - self._swept > SWEEP_SECONDS:
+            self._swept, self._active = self._clock.monotonic(), dict(self.files)
         self._list(sweep)
         files = sorted(self._active.values(), key=lambda file: file.order)
         for file in files:
@@ -217,7 +225,7 @@ class Tail:
         if name not in self.files:
             file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
             self._unannounced.append(name)
-            if name.endswith("host/start_info") if self._source.prof else file.order[0] == _FRAMEWORK:
+            if file.order[0] in (_CONTROL, _FRAMEWORK) and is_identifying(name):
                 self._identifying.append(name)
 
     def _list_folder(self, prefix: str, sweep: bool) -> list[str]:
@@ -234,6 +242,7 @@ class Tail:
             return []
         self.errors.pop(prefix or ".", None)
         self._listed[prefix] = changed, folders
+        self._temporary[prefix] = [prefix + name for name in files if name[0] == "." and _OF_RSYNC.fullmatch(name)]
         for name in map(prefix.__add__, files):
             if name not in self.files and is_input(name):
                 self._add(name)
@@ -283,4 +292,7 @@ class Tail:
 
 
 def survey(source: Source, earlier: Signature | None = None) -> Signature:
-    return Tail(source).survey(earlier.raw if earlier else Content.NONE)
+    if earlier is None:
+        return Tail(source).survey()
+    signature = Tail(source).survey(earlier.raw)
+    return Tail(source).survey() if signature.is_of_another_folder(earlier) else signature

@@ -7,6 +7,7 @@ from ...stream.results import Finished, Tally
 from ...stream.store.problems import Problem
 from ..discovery.names import CaptureName
 from ..discovery.sources import Source
+from .identity import Identity
 
 
 class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
     is_final: bool  # It is the last message of a reading that waits for no more files, and will not be repeated.
     is_stale: bool  # A file came too late for this reading, so the capture will be read again.
 
+    identity: Identity
     source: Source
     named: CaptureName
     worker: str | None
@@ -33,6 +35,7 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
     memory: dict[int | None, dict[str, int]]  # The latest bytes of each kind, by device.
 
     has_ended: bool  # The profiler closed the window. Silence alone never sets this.
+    planned_windows: int  # How many windows the profiler's schedule has. It is 0 if that is unknown or endless.
     started_at: float | None  # When the window began, by the capture's own clock.
     recorded_at: float | None  # When its latest record or its end marker was made, by the capture's own clock.
     changed_at: float  # When its files last changed on this file system. A copy resets this.

@@ -63,7 +63,7 @@ class Api:
         for series in self._series():
             with self._lock:
                 runs[series.labels.run]["series"].append(series_view(series, time.time()))
-        for capture in sorted(self._service.captures.copy().values(), key=lambda capture: capture.idle_seconds):
+        for capture in sorted(self._service.captures(), key=lambda capture: capture.idle_seconds):
             # A run that has been forgotten is not listed, but one whose captures gave no series is.
             is_listed = capture.named.run in runs or (
                 self._query.get("run", capture.named.run) == capture.named.run and capture.is_recent

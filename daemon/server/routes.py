@@ -90,8 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _public(self, path: str) -> Answer:
         service = self.server.service
         if path == "/metrics":
-            with service.right_of_way.taken():
-                return self._metrics()
+            return self._metrics()
         if path == "/healthz":
             return _check(service.is_healthy, b"the main loop is stuck\n")
         if path == "/readyz":

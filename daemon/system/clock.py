@@ -13,6 +13,10 @@ class Clock:
     def monotonic(self) -> float:
         return time.monotonic()
 
+    def cpu_seconds(self) -> float:
+        """The CPU time of the calling thread."""
+        return time.thread_time()
+
     def file_time(self, ns: int) -> float:
         """Convert a file's timestamp to Unix seconds. It is capped at now, as a file server's clock may be ahead."""
         return min(ns / SECOND, self.time())

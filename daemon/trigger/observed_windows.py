@@ -16,8 +16,9 @@ from ...stream.columns.rows import SECOND
 from ...stream.results import Step
 from ..discovery.names import named, window_order
 from ..discovery.sources import Source, walk
-from ..live.lifecycle import WEAK_SETTLE_SECONDS, State
+from ..live.lifecycle import State
 from ..live.loop import Service
+from ..reading.ending import WEAK_SETTLE_SECONDS
 from ..reading.tail import survey
 from ..server.client import Client
 
@@ -76,12 +77,10 @@ class DaemonWindows(WindowSource):
         self._service, self._registry = service, service.registry
 
     def captures(self, idle_at_most: float) -> Iterable[ObservedCapture]:
-        for each in self._service.captures.values():
+        for each in self._service.captures():
             if each.named.pid and (idle := each.idle_seconds) <= idle_at_most:
-                steps = each.view()["steps"]
-                yield ObservedCapture(
-                    each.source, each.named.run, each.state in _CLOSED, each.modified_ns > 0, idle, steps
-                )
+                steps = each.summary.steps
+                yield ObservedCapture(each.source, each.named.run, each.state in _CLOSED, each.has_data, idle, steps)
 
     def steps(self, run: str, count: int) -> list[Step]:
         latest = max(self._series_of(run), key=lambda series: series.last_end, default=None)
@@ -124,6 +123,6 @@ class DiskWindows(WindowSource):
             with suppress(OSError):
                 changed_ns = source.folder.stat().st_mtime_ns
             idle = time.time() - max(changed_ns, signature.changed_ns) / SECOND
-            has_ended = signature.has_ended and idle > WEAK_SETTLE_SECONDS
+            has_ended = signature.has_end_marker and idle > WEAK_SETTLE_SECONDS
             if idle <= idle_at_most:
                 yield ObservedCapture(source, named(source, None).run, has_ended, signature.bytes > 0, idle, 0)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from stepwatch.daemon.live.lifecycle import RECHECK_SECONDS
+from stepwatch.daemon.live.rechecks import RECENT_SECONDS
 from stepwatch.stream.simulator import Job
 from support.commands import Daemon, until
 from support.engine import files_of, simulated
@@ -63,7 +63,7 @@ def measure(captures=10_000, seconds=60, folder=None):
                 wait_until_finished(daemon, captures)
                 figures["cpu_ms_per_capture"] = 1000 * cpu_seconds(daemon.process.pid) / captures
                 # A capture that has just ended is still watched closely.
-                time.sleep(max(0, written + 1.5 * RECHECK_SECONDS - time.monotonic()))
+                time.sleep(max(0, written + 1.5 * RECENT_SECONDS - time.monotonic()))
                 figures |= idling(daemon, seconds, "after_reading")
         with Daemon(folder) as daemon:
             wait_until_finished(daemon, captures)

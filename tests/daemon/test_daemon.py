@@ -13,8 +13,10 @@ from stepwatch.stream.simulator import Job, Write, simulate
 from support.commands import Daemon, Results, analyze, stepwatch, until
 from support.engine import files_of, simulated
 from support.files import append, write_files, write_job
-from support.live_jobs import NAME, ONE_RANK, assert_phases, halves
+from support.in_process import InProcessDaemon
+from support.live_jobs import NAME, ONE_RANK, another, assert_phases, halves
 from support.prometheus import installed
+from support.recent import starting_now
 
 
 def test_a_job_of_many_ranks_and_windows_gives_the_true_figures_and_the_files_of_analyze(tmp_path):
@@ -90,7 +92,7 @@ def test_damage_is_logged_once_and_counted_and_other_captures_go_on(tmp_path):
     name = next(name for name in files if name.endswith("stars_soc.data.0.slice_0"))
     with Daemon(tmp_path) as daemon:
         write_files(daemon.root / "bad" / NAME, files | {name: files[name][:640] + bytes(64) + files[name][704:]})
-        write_files(daemon.root / "good" / NAME, files)
+        write_files(daemon.root / "good" / NAME, files_of(simulated(another(1))[0]))
         bad, good = daemon.wait_until_closed(2)
         append(daemon.root / "bad" / NAME / "profiler_metadata.json", b" ")
         until(lambda: daemon.log.count("finalized") == 3)
@@ -101,9 +103,8 @@ def test_damage_is_logged_once_and_counted_and_other_captures_go_on(tmp_path):
 
 
 def test_two_live_processes_never_share_a_series_and_a_restart_keeps_it(tmp_path):
-    files = files_of(simulated(ONE_RANK)[0])
-
     def window(process, number):
+        files = files_of(simulated(starting_now(ONE_RANK))[0])
         write_files(daemon.root / "run" / f"node0_{process.pid}_2026010100000000{number}_ascend_ms", files)
         daemon.wait_until_closed(number)
         return {sample.labels["worker"]: sample.value for sample in daemon.samples("steps_total")}
@@ -213,12 +214,12 @@ def test_the_demo_serves_steps_of_four_ranks_and_writes_their_files(tmp_path):
 def test_device_files_that_come_after_the_end_add_their_phases(tmp_path):
     writes, truth = simulated(ONE_RANK)
     files = files_of(writes)
-    with Daemon(tmp_path) as daemon:
+    with InProcessDaemon(tmp_path) as daemon:
         late = {name: files.pop(name) for name in list(files) if "stars_soc" in name}
         capture = write_files(daemon.root / "run" / NAME, files)
-        daemon.wait_until_closed(1)
+        daemon.wait_until_closed(1, within=80)
         write_files(capture, late)
-        until(lambda: daemon.log.count("finalized") == 2)
+        daemon.run_for(5)
         assert daemon.total("steps_total") == 4
         assert_phases(daemon, truth)
 

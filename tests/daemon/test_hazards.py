@@ -14,7 +14,8 @@ from stepwatch.stream.simulator import Job
 from support.commands import STEPWATCH, Daemon, Results, until
 from support.engine import files_of, simulated
 from support.files import append, torch_range, write_files, write_job
-from support.live_jobs import NAME, ONE_RANK, assert_phases, halves
+from support.in_process import InProcessDaemon
+from support.live_jobs import NAME, ONE_RANK, another, assert_phases, halves
 
 LONG = replace(ONE_RANK, steps=12, kernel_ns=4_000_000, slice_bytes=4096, queue_records=100)
 
@@ -50,7 +51,7 @@ def test_the_watch_limit_is_reached(watches, tmp_path):
     program = in_namespace(tmp_path, f"echo {watches} > /proc/sys/user/max_inotify_watches")
     with Daemon(tmp_path, program=program) as daemon:
         for count, run in enumerate("ab", 1):
-            truth = write_job(daemon.root / run, ONE_RANK)
+            truth = write_job(daemon.root / run, another(count))
             daemon.wait_until_closed(count)
             assert daemon.total("steps_total", run=run) == len(truth)
     assert watches or "periodic scan" in daemon.log
@@ -70,9 +71,9 @@ def test_the_root_is_deleted_and_made_again(tmp_path):
 def test_early_slices_have_aged_out(tmp_path):
     writes, truth = simulated(LONG)
     files = {name: data for name, data in files_of(writes).items() if "stars_soc.data.0.slice_0" not in name}
-    with Daemon(tmp_path) as daemon:
+    with InProcessDaemon(tmp_path) as daemon:
         write_files(tmp_path / NAME, files).rename(daemon.root / NAME)
-        (results,) = daemon.wait_until_closed(1)
+        (results,) = daemon.wait_until_closed(1, within=80)
         assert daemon.total("steps_total") == len(truth)
         assert 0 < daemon.total("incomplete_steps_total") <= 2
     assert [problem["damage"] for problem in results.manifest["problems"]] == ["missing_slice"]
@@ -128,7 +129,7 @@ main()
         daemon.wait_for("steps_total", 1)
         daemon.process.send_signal(signal.SIGUSR1)
         write_files(capture, rest)
-        write_job(daemon.root / "other", ONE_RANK)
+        write_job(daemon.root / "other", another(1))
         daemon.wait_until_closed(2)
         assert (daemon.total("steps_total", run="job"), daemon.total("steps_total", run="other")) == (12, 4)
         assert_phases(daemon, truth, run="job")
@@ -152,7 +153,7 @@ def test_a_step_that_never_ends_holds_up_no_other_capture(tmp_path):
         resident = []
         for count in range(1, 5):
             append(endless, burst * 2)
-            truth = write_job(daemon.root / f"job{count}", ONE_RANK)
+            truth = write_job(daemon.root / f"job{count}", another(count))
             daemon.wait_for("records_total", count * 400_000, format="op_range")
             daemon.wait_for("steps_total", len(truth), run=f"job{count}")
             resident.append(

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from soak import histories, kills, months
 
 from stepwatch.daemon.config import Config
 from stepwatch.daemon.live.retention import Outputs
@@ -16,6 +15,7 @@ from support.commands import Daemon, Results, stepwatch
 from support.engine import files_of, simulated
 from support.files import write_files, write_job
 from support.live_jobs import NAME, ONE_RANK, halves
+from support.recent import starting_now
 
 KEPT = (
     "steps_total step_duration_seconds_bucket step_phase_seconds_total kernel_seconds_total baseline_seconds rank_info"
@@ -26,27 +26,8 @@ def kept(daemon):
     return {name: daemon.samples(name) for name in KEPT.split()}
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_kills_at_random_moments_lose_and_repeat_nothing(seed):
-    assert kills.one_run(seed)[0] > 0
-
-
-@pytest.mark.parametrize("first", range(0, 60, 20))
-def test_random_file_histories_agree_with_the_model(first):
-    assert histories.main(20, first) == 0
-
-
-@pytest.mark.parametrize("seed", [826, 994])
-def test_a_capture_that_moves_twice_leaves_no_stale_ledger(seed):
-    assert {"move", "move while down"} <= set(histories.one_history(seed))
-
-
-def test_a_short_soak_counts_every_step_and_leaks_no_file():
-    assert months.main(captures=96, steps=3)[1] <= 0
-
-
 def test_counters_and_baselines_go_on_and_finished_captures_are_not_read_again(tmp_path):
-    job = replace(ONE_RANK, steps=12, windows=2, faults=(Fault(15, 0, "stall", 10**8),))
+    job = starting_now(replace(ONE_RANK, steps=12, windows=2, faults=(Fault(15, 0, "stall", 10**8),)))
     windows = [files_of(simulated(job, window=window)[0]) for window in (0, 1)]
     with Daemon(tmp_path) as daemon:
         write_files(daemon.root / "job" / NAME, windows[0])

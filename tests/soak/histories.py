@@ -79,7 +79,7 @@ class History:
     def settle(self, rounds=5):
         for _ in range(rounds):
             self.skipped += 0.6
-            while self.service._work():
+            while not self.service.run_round():
                 pass
 
     def count(self):

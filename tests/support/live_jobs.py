@@ -1,5 +1,7 @@
 """A small job for the tests of the daemon."""
 
+from dataclasses import replace
+
 import pytest
 
 from stepwatch.stream.results import PHASES
@@ -9,6 +11,11 @@ from support.engine import files_of, simulated
 ONE_RANK = Job(stages=1, replicas=1)
 
 NAME = "node0_99999001_20260101000000000_ascend_ms"  # no process has such an id
+
+
+def another(number, job=ONE_RANK):
+    """The same job at a later time. With equal times it would be a copy, which counts once."""
+    return replace(job, start_ns=job.start_ns + number * 10**12)
 
 
 def assert_phases(daemon, steps, **labels):

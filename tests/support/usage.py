@@ -17,4 +17,5 @@ def resident_mb(pid, peak=False):
 
 def inotify_watches(pid):
     """Those of a process that is opening no files."""
-    return sum(path.read_text().count("inotify wd:") for path in Path(f"/proc/{pid}/fdinfo").iterdir())
+    paths = [path for path in Path(f"/proc/{pid}/fdinfo").iterdir() if path.exists()]
+    return sum(path.read_text().count("inotify wd:") for path in paths)

@@ -13,8 +13,8 @@ from pathlib import Path
 from ...config import Config, address
 from ...discovery.own_output import MANIFEST
 from ...discovery.paths import FRAMEWORK_SUFFIXES
-from ...live.closed import KEPT
-from ...live.state_db import LOCK
+from ...live.catalog import KEPT
+from ...live.state_lock import LOCK
 from ...server.connections import family_of
 from ...server.token import URL
 from ...system.disk import MB, NoSpace, bytes_under, require_space

@@ -1,0 +1,151 @@
+"""The daemon's loop in the test's own process, on real files, with a clock that skips every wait."""
+
+import time
+from bisect import bisect_right
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from stepwatch.daemon.config import Config
+from stepwatch.daemon.live.loop import Service
+from stepwatch.daemon.live.state_db import StateFile
+from stepwatch.daemon.system.clock import Clock
+from support.commands import Results
+
+CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock.
+MOST_ROUNDS = 200_000  # With no time passing. A loop that needs more never comes to rest.
+
+
+class FakeClock(Clock):
+    """It starts at the real time and stands still. A file seems to be written at the time that it showed then.
+
+    With `tick`, each look at it takes that many seconds, so that turns come to an end as on a slow machine.
+    """
+
+    def __init__(self, tick=0.0):
+        self.tick, self._began, self._elapsed = tick, time.time(), 0.0
+        self._file_times, self._own_times = [], []
+
+    def time(self):
+        return self._began + self._elapsed
+
+    def monotonic(self):
+        self._elapsed += self.tick
+        return 1000 + self._elapsed
+
+    def cpu_seconds(self):
+        return 0.0
+
+    def file_time(self, ns):
+        place = bisect_right(self._file_times, ns)
+        return self._own_times[place - 1] if place else min(ns / 1e9, self._began)
+
+    def advance(self, seconds):
+        self._elapsed += seconds
+
+    def sync_files(self):
+        """Files that are written from now on get the present time. It waits for the kernel's next tick."""
+        boundary = time.time_ns()
+        while time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= boundary:
+            time.sleep(0.001)
+        self._file_times.append(boundary)
+        self._own_times.append(self.time())
+
+
+class InProcessDaemon:
+    """It watches `folder/in`, and writes to `folder/out` and `folder/state`. `options` are keys of the config.
+
+    Use it as a context manager, or call `start` and `stop`. Nothing happens outside `run_for` and `run_until`.
+    """
+
+    def __init__(self, folder, clock=None, **options):
+        self.root, self.output, self.state = folder / "in", folder / "out", folder / "state"
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.clock = clock or FakeClock()
+        places = {"watch": (str(self.root),), "state": str(self.state), "output": str(self.output)}
+        # The tests must not depend on how full this machine's disk is.
+        self.config = Config(**places | {"min_free_mb": 0} | options)
+        self.service = self._state_file = None
+        self.clock.sync_files()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self.state.mkdir(exist_ok=True)
+        self._state_file = StateFile(self.state)
+        self.service = Service(self.config, self._state_file, self.clock)
+        self.run_until(lambda: self.service.is_ready)
+
+    def stop(self):
+        if self.service:
+            self.service.close()
+            self._state_file.close()
+            self.service = None
+
+    def kill(self):
+        """Whatever was not saved is lost."""
+        self._state_file.save = lambda _: None
+        self.stop()
+
+    def restart(self, **options):
+        self.stop()
+        self.config = self.config.changed(**options)
+        self.start()
+
+    def reload(self, **options):
+        self.config = self.config.changed(**options)
+        self.service.reconfigure(self.config)
+
+    def run_for(self, seconds):
+        end = self.clock.time() + seconds
+        self._run(lambda: False, end)
+
+    def run_until(self, condition, within=30):
+        """Returns how many seconds it took. `condition` is tested after each round."""
+        began = self.clock.time()
+        assert self._run(condition, began + within), f"it did not happen within {within} s: {self.states}"
+        return self.clock.time() - began
+
+    def wait_until_closed(self, count, state="finished", within=30):
+        self.run_until(lambda: self.states.get(state, 0) >= count, within)
+        return Results.under(self.output)
+
+    def _run(self, condition, end):
+        try:
+            rounds = 0
+            while True:
+                seconds = self.service.run_round()
+                if condition():
+                    return True
+                if self.clock.time() >= end and (seconds or self.clock.tick):
+                    return False
+                rounds = 0 if seconds else rounds + 1
+                assert rounds < MOST_ROUNDS, "the loop is busy, and gets nowhere"
+                if seconds:
+                    self.clock.advance(max(min(seconds, end - self.clock.time()), 1e-3))
+        finally:
+            self.clock.sync_files()
+
+    @property
+    def states(self):
+        """How many captures are in each state."""
+        return {state: count for state, count in self.service.registry.figures.captures.items() if count}
+
+    def samples(self, name, **labels):
+        """From a scrape, which also saves the state."""
+        lines = [
+            line for line in self.service.registry.scrape(False).split("\n") if line.startswith(f"stepwatch_{name}")
+        ]
+        return [
+            sample
+            for family in text_string_to_metric_families("\n".join(lines))
+            for sample in family.samples
+            if sample.name == f"stepwatch_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def total(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name, **labels))
