@@ -5,18 +5,17 @@ share. So folders are watched one by one, and not as whole trees. watchdog's Obs
 so this module uses the layer below it.
 """
 
+import ctypes
 import errno
 import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import count
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from watchdog.observers.inotify_c import CallbackId, InotifyConstants, InotifyEvent, InotifyFD, Mask, WatchDescriptor
+from watchdog.observers.inotify_c import InotifyConstants, InotifyEvent, InotifyFD, inotify_add_watch, inotify_rm_watch
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +27,9 @@ _NAME_EVENTS = (
     | InotifyConstants.IN_DONT_FOLLOW
 )
 _MASKS = {
-    None: Mask(_NAME_EVENTS | InotifyConstants.IN_MASK_ADD),
-    True: Mask(_NAME_EVENTS | InotifyConstants.IN_MODIFY),
-    False: Mask(_NAME_EVENTS),
+    None: _NAME_EVENTS | InotifyConstants.IN_MASK_ADD,
+    True: _NAME_EVENTS | InotifyConstants.IN_MODIFY,
+    False: _NAME_EVENTS,
 }
 
 
@@ -55,25 +54,21 @@ class _Inotify(InotifyFD):
     def wait(self, seconds: float) -> bool:
         return self._check_inotify_fd(ceil(seconds * 1000))
 
+    def add_watch(self, folder: str, mask: int) -> int:
+        """Unlike `add_callback`, this keeps no object for each watch, which would take five times the memory."""
+        if (watch := inotify_add_watch(self._inotify_fd, os.fsencode(folder), mask)) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        return watch
 
-class _NoCallback:
-    """watchdog keeps a watch for as long as it has a callback, but `Hints.take` reads the events itself."""
-
-    def _ignore(self, *_: object, **__: object) -> None:
-        pass
-
-    on_event = on_watch_deleted = on_queue_overflow = on_events_lost = _ignore
-
-
-_NO_CALLBACK = _NoCallback()
+    def remove_watch(self, watch: int) -> None:
+        inotify_rm_watch(self._inotify_fd, watch)  # it fails only if the kernel has removed the watch already
 
 
 class Hints:
     def __init__(self) -> None:
         self.has_failed = False
-        self._folders: dict[WatchDescriptor, str] = {}
-        self._watches: dict[str, tuple[WatchDescriptor, CallbackId]] = {}
-        self._ids = count()
+        self._folders: dict[int, str] = {}
+        self._watches: dict[str, int] = {}
         self._inotify: _Inotify | None = None
         try:
             self._inotify = _Inotify()
@@ -92,26 +87,23 @@ class Hints:
         """
         if not self._inotify:
             return
-        name, callback = str(folder), CallbackId(next(self._ids))
+        name = str(folder)
         try:
-            watch = self._inotify.add_callback(os.fsencode(name), _MASKS[appends], _NO_CALLBACK, callback)
+            watch = self._inotify.add_watch(name, _MASKS[appends])
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 self._fail(folder, error)
             return
-        # The name may have stood for another folder until now, and the folder may have had another name.
-        self.forget(name)
-        if watch in self._folders:
-            self.forget(self._folders[watch])
-        self._folders[watch], self._watches[name] = name, (watch, callback)
-        if watch < 0:  # watchdog raises nothing for a folder that we may not read
+        if self._watches.get(name) != watch:
+            # The name may have stood for another folder until now, and the folder may have had another name.
             self.forget(name)
+            self._watches.pop(self._folders.get(watch, ""), None)
+            self._folders[watch], self._watches[name] = name, watch
 
     def forget(self, folder: str) -> None:
-        if self._inotify and (entry := self._watches.pop(folder, None)):
-            del self._folders[entry[0]]
-            with suppress(OSError):
-                self._inotify.remove_callbacks([entry])
+        if self._inotify and (watch := self._watches.pop(folder, None)) is not None:
+            del self._folders[watch]
+            self._inotify.remove_watch(watch)
 
     def wait(self, seconds: float) -> bool:
         """Returns True as soon as there is news, or False after `seconds`."""
