@@ -15,7 +15,14 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from watchdog.observers.inotify_c import InotifyConstants, InotifyEvent, InotifyFD, inotify_add_watch, inotify_rm_watch
+from watchdog.observers.inotify_c import (
+    InotifyConstants,
+    InotifyEvent,
+    InotifyFD,
+    WatchDescriptor,
+    inotify_add_watch,
+    inotify_rm_watch,
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +68,7 @@ class _Inotify(InotifyFD):
         return watch
 
     def remove_watch(self, watch: int) -> None:
-        inotify_rm_watch(self._inotify_fd, watch)  # it fails only if the kernel has removed the watch already
+        inotify_rm_watch(self._inotify_fd, WatchDescriptor(watch))  # it fails only if the watch is gone already
 
 
 class Hints:
