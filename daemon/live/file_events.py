@@ -71,7 +71,7 @@ class _Inotify(InotifyFD):
         inotify_rm_watch(self._inotify_fd, WatchDescriptor(watch))  # it fails only if the watch is gone already
 
 
-class Hints:
+class FileEvents:
     def __init__(self) -> None:
         self.has_failed = False
         self._folders: dict[int, str] = {}

@@ -243,7 +243,7 @@ class OpenCapture:
 
         def require_space(written: int) -> None:
             capture.entry.needed_bytes = written
-            outputs.require_room(written)
+            outputs.require_space(written)
 
         output = self._registry.config.output_folder
         folder = yield from finalize(self._reading, manifest, output, require_space, outputs.scratch_prefix)

@@ -53,7 +53,7 @@ class Outputs:
                     old.rename(scratch.parent / old.name)
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def require_room(self, written: int = 0) -> None:
+    def require_space(self, written: int = 0) -> None:
         """Raises NoSpace if final files, of which that many bytes have been written, may not grow further."""
         require_space(self.config.output_folder, self.config.min_free_mb)
         self._require_quota(written)

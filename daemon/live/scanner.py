@@ -14,7 +14,7 @@ from ..discovery.skipped import Skipped, SkipReason
 from ..discovery.sources import Source, captures_at, is_part_of, walk
 from ..system.clock import Clock
 from .catalog import Catalog, Entry
-from .file_events import Hints
+from .file_events import FileEvents
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Scanner:
         self.to_look_into: list[Entry] = []  # The loop empties it.
         self._config, self._catalog, self._clock = config, catalog, clock
         self._roots: list[Path] = []
-        self._hints = Hints()
+        self._hints = FileEvents()
         self._new_folders: list[Path] = []  # A stack.
         self._scan: Iterator[Source | None] | None = None
         self._unvisited: set[str] = set()  # Of the catalog's parent folders.

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.daemon.live.file_events import Hints
+from stepwatch.daemon.live.file_events import FileEvents
 
 
 @pytest.fixture
 def events():
-    with closing(Hints()) as events:
+    with closing(FileEvents()) as events:
         yield events
 
 
@@ -82,7 +82,7 @@ def test_an_overflow_is_reported_and_events_go_on(events, tmp_path):
 
 def test_it_starts_no_thread_and_leaves_no_descriptor(tmp_path):
     threads, descriptors = set(threading.enumerate()), set(os.listdir("/proc/self/fd"))
-    with closing(Hints()) as events:
+    with closing(FileEvents()) as events:
         events.watch(tmp_path)
         assert not events.wait(0.01)
         assert set(threading.enumerate()) <= threads

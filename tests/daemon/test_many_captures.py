@@ -11,7 +11,7 @@ import pytest
 from stepwatch.daemon.analysis import find_captures
 from stepwatch.daemon.discovery.names import named
 from stepwatch.daemon.live import catalog, scheduler
-from stepwatch.daemon.live.file_events import Hints
+from stepwatch.daemon.live.file_events import FileEvents
 from stepwatch.daemon.version import VERSION
 from stepwatch.stream.simulator import Job
 from support.engine import files_of, simulated
@@ -84,7 +84,7 @@ def test_events_tell_of_new_captures_and_of_appends_to_the_latest(daemon):
 
 
 def test_without_events_the_scan_finds_new_captures(tmp_path, monkeypatch):
-    monkeypatch.setattr(Hints, "watch", lambda *_: None)
+    monkeypatch.setattr(FileEvents, "watch", lambda *_: None)
     with InProcessDaemon(tmp_path) as daemon:
         write_window(daemon, 0)
         daemon.wait_until_closed(1, within=daemon.config.rescan_seconds + 2)
