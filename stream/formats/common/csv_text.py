@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from functools import cache, cached_property
-from io import SEEK_END
+from functools import cache, partial
+from io import SEEK_END, TextIOWrapper
 from itertools import islice
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from ...columns.rows import NEVER, NO_TIME, Array
 from ...store.problems import Damage
 from ..file_format import File, Target
+from .decimal_marks import DecimalMarks
 
 MAX_LINE_BYTES = 64 << 20  # one line can hold every run of an op
 MAX_ROW_BYTES = 4 << 20
@@ -22,11 +23,12 @@ MAX_TITLE_LINES = 20
 BATCH_ROWS = 2048  # more would not fit the processor's cache
 BATCH_BYTES = 4 << 20
 MISSING = frozenset({"", "N/A", "n/a", "NA", "None"})
+NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
 _BLOCK_BYTES = 1 << 20
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]{1,19}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _SHORT_NUMBERS = re.compile(r"(?:[0-9]{1,10}+(?:\.[0-9]*+)?+(?: |\Z))++")  # which a float holds to the last ns
-_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?")
+_NOT_MEASURED = re.compile("shape|name|dim|info", re.IGNORECASE)
 _ROUNDED_TIME = re.compile(r"[0-9][.,][0-9]{0,14}[eE]\+?1[0-9]")
 
 
@@ -46,12 +48,17 @@ class Lines:
             while True:
                 block = content.read(min(max(_BLOCK_BYTES, len(carry)), self._limit + 1 - len(carry)))
                 if not self.end and b"\0" in block[:4]:
-                    return self.report("it is not UTF-8 text: save it as UTF-8", skipped=self._size)
+                    return self.report(NOT_UTF8, skipped=self._size)
                 lines = (carry + block).splitlines(keepends=True)
                 carry = lines.pop() if block else b""
                 for line in lines:
                     self.offset, self.end, self.number = self.end, self.end + len(line), self.number + 1
-                    yield line.decode("utf-8" if self.offset else "utf-8-sig", "replace")
+                    try:
+                        text = line.decode("utf-8" if self.offset else "utf-8-sig")
+                    except UnicodeDecodeError:
+                        self.report(NOT_UTF8, skipped=len(line))
+                        text = "\n"
+                    yield text
                 if self.end + len(carry) - min(self.row_start, self.end) > self._limit:
                     cause = f"the next line is longer than {self._limit >> 20} MiB, and the rest was not read"
                     return self.report(cause, Damage.TOO_LARGE, skipped=self._size - self.end)
@@ -124,26 +131,24 @@ class Rows:
         self.reject(times == NO_TIME, f"it has no {names[0]}")
         return times
 
-    def reject(self, rows: Array, cause: str) -> None:
+    def reject(self, rows: Array, cause: str, damage: Damage = Damage.BAD_TEXT) -> None:
         if len(new := np.flatnonzero(rows & self.sound)):
             self.sound[new] = False
-            self._table.reject([self._places[place] for place in new.tolist()], cause)
+            self._table.reject([self._places[place] for place in new.tolist()], cause, damage)
 
     def _numbers(self, names: Sequence[str]) -> list[str]:
         texts = self.texts(*names)
         if self._table.separator == ",":
             return texts
-        if self._has_decimal_commas:
-            texts = [text.replace(".", "") if _GROUPED.fullmatch(text) else text for text in texts]
-        return [text.replace(",", ".") if text.count(",") == 1 else text for text in texts]
-
-    @cached_property
-    def _has_decimal_commas(self) -> bool:
-        """Judged by the columns that have a unit, since shapes have commas too."""
-        with_unit = (
-            column for name, column in zip(self.header, self._columns, strict=True) if name.strip().endswith(")")
-        )
-        return any("," in text for column in with_unit for text in column)
+        plain_texts = {text: self._table.decimal_marks.with_point(text) for text in set(texts)}
+        if None in plain_texts.values():
+            is_unclear = np.array([plain_texts[text] is None for text in texts])
+            cause = (
+                f"{names[0]} is {texts[int(is_unclear.argmax())]}, and the file does not show whether that mark is for "
+                "decimals or thousands: save it with one decimal mark and no thousands separators"
+            )
+            self.reject(is_unclear, cause)
+        return [plain_texts[text] or "" for text in texts]
 
     def _each(
         self, names: Sequence[str], texts: list[str], parse: Callable[[str], float], missing: float
@@ -203,13 +208,14 @@ class Csv:
         self._target, self._file, self._lines = target, file, Lines(target, file, MAX_ROW_BYTES)
         self._required = [(names,) if isinstance(names, str) else names for names in required]
         self._places: dict[str, int] = {}
+        self.decimal_marks = DecimalMarks(self._measurements)
 
     def place_of(self, names: Sequence[str]) -> int | None:
         return next((self._places[key] for key in map(plain, names) if key in self._places), None)
 
-    def reject(self, places: list[tuple[int, int, int]], cause: str) -> None:
+    def reject(self, places: list[tuple[int, int, int]], cause: str, damage: Damage) -> None:
         line, offset, _ = places[0]
-        self._target.report(self._file.name, offset, f"line {line}: {cause}", count=len(places))
+        self._target.report(self._file.name, offset, f"line {line}: {cause}", damage, len(places))
         self._lines.skip(sum(size for _, _, size in places))
 
     def __iter__(self) -> Iterator[Rows]:
@@ -241,6 +247,14 @@ class Csv:
         if rows:
             self._target.add_records(len(rows))
             yield Rows(self, rows, places)
+
+    def _measurements(self) -> Iterator[str]:
+        """Every cell in the whole file that may hold a number with decimals. Shapes have commas too."""
+        places = [place for place, name in enumerate(self.header) if not _NOT_MEASURED.search(name)]
+        with TextIOWrapper(self._file.open(), "utf-8", "ignore") as text, suppress(csv.Error):
+            lines = iter(partial(text.readline, MAX_ROW_BYTES), "")
+            for row in csv.reader(lines, delimiter=self.separator):
+                yield from (row[place].strip() for place in places if place < len(row))
 
     def _find_header(self, lines: Iterator[str]) -> bool:
         for line in islice(filter(str.strip, lines), MAX_TITLE_LINES):
