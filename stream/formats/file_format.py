@@ -26,7 +26,7 @@ class Content(Flag):
     MEMORY_RECORDS = auto()
     MODULE_MEMORY = auto()
     SUMMARIES = auto()  # the vendor's finished tables
-    PREPARING = auto()  # how long before its first kernel each step began
+    STEP_TOTALS = auto()  # the vendor's totals of each step, and how long before its first kernel it began
     DATASET = auto()  # the dataset pipeline's queues
 
 

@@ -34,7 +34,7 @@ _BY_CANN = (
     | Content.ITERATIONS
     | Content.MODULE_MEMORY
     | Content.SUMMARIES
-    | Content.PREPARING
+    | Content.STEP_TOTALS
 )
 
 

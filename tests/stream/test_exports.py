@@ -79,7 +79,7 @@ def test_statistics_of_raw_captures_equal_the_vendors(captures, name, tmp_path):
 
 @pytest.mark.parametrize("rank", RANKS)
 def test_a_database_gives_the_vendors_step_and_the_work_of_its_text_twin(captures, rank, tmp_path):
-    """The two forms of a rank were recorded in different runs, so only their counts can be the same."""
+    """The two formats of a rank were recorded in different runs, so only their counts can be the same."""
     capture = captures / rank.format("db")
     ours = Results.of(capture, tmp_path)
     with closing(sqlite3.connect(f"file:{capture / OUTPUT / 'analysis.db'}?immutable=1", uri=True)) as results:
@@ -92,7 +92,7 @@ def test_a_database_gives_the_vendors_step_and_the_work_of_its_text_twin(capture
 
 @pytest.mark.parametrize("name", ["qwen-910b-level0", "eye-910b-level1"])
 @pytest.mark.parametrize("form", ["msprof.json", "msprof.db", "op_summary.csv"])
-def test_each_form_gives_the_kernels_of_the_raw_files(captures, name, form, tmp_path):
+def test_each_format_gives_the_kernels_of_the_raw_files(captures, name, form, tmp_path):
     raw = Results.of(next((captures / name).glob("PROF_*")), tmp_path / "raw")
     source = next((captures / name).glob(f"expected/analyser*/{form}*"))
     path = tmp_path / "run/any name" / form.replace(".", "_20260101000000.")
@@ -128,7 +128,7 @@ def test_one_file_for_each_iteration_gives_the_vendors_totals(captures):
         assert 1692340024 * 10**9 < step["start_ns"] < 1692340083 * 10**9
 
 
-def test_the_richest_form_is_used_once(captures, qwen, tmp_path):
+def test_the_richest_format_is_used_once(captures, qwen, tmp_path):
     capture = next(captures.glob("pt-5step/*_pt"))
     whole = Results.of(capture, tmp_path / "whole")
     assert whole.manifest["counts"]["kernels"] == 35
@@ -158,7 +158,7 @@ def test_raw_tasks_take_their_steps_from_a_trace_whose_raw_ops_were_deleted(capt
     assert (step["step"], step["kernels"], step["compute_ns"]) == (7, 3957, 44_875_880)
 
 
-def test_a_form_that_lacks_the_tasks_leaves_them_to_the_next(captures, tmp_path):
+def test_a_format_that_lacks_the_tasks_leaves_them_to_the_next(captures, tmp_path):
     capture = next(captures.glob("pt-5step/*_pt"))
     folder = copy(capture, tmp_path / "run/capture")
     host = [event for event in load(capture / OUTPUT / "trace_view.json") if event["pid"] == 59186]
@@ -243,4 +243,5 @@ def test_a_database_that_lacks_something_gives_the_rest(captures, change, tmp_pa
     with closing(sqlite3.connect(path)) as database:
         database.executescript(change)
     names = "step", "kernels", "compute_ns", "communication_ns"
-    assert figures(analyze(tmp_path), names) == figures(analyze(capture), names)
+    status = int("endNs = 0" in change)  # bad times are reported
+    assert figures(analyze(tmp_path, status=status), names) == figures(analyze(capture), names)

@@ -7,7 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from ...columns.joins import map_distinct
-from ...columns.rows import NEVER, Array, pick
+from ...columns.rows import NEVER, NO_TIME, Array
+from ...store.problems import Damage
 from ..file_format import Database, Target
 
 BATCH_ROWS = 16_384
@@ -46,9 +47,23 @@ class Tables:
             self._target.add_records(len(rows))
             yield np.array(rows, dtype)
 
-    def timed(self, rows: Array) -> Array:
-        """Those whose `start` and `end` are times. A task that never ended has none."""
-        return pick(rows, (rows["start"] > 0) & (rows["start"] <= rows["end"]) & (rows["end"] < NEVER // 2))
+    def ranges(self, source: str, /, **expressions: str) -> Iterator[Array]:
+        """As `integers`, for rows with a `start` and an `end`. A missing end is reported, and becomes NO_TIME."""
+        for rows in self.integers(source, **expressions):
+            for column in ("start", "end"):
+                rows[column] = rows[column].clip(-NEVER // 2, NEVER // 2)
+            if (never_ends := (rows["end"] <= 0) & (rows["start"] > 0)).any():
+                start = rows["start"][never_ends][0]
+                cause = f"the row of {source.split()[0]} with startNs {start} has no endNs"
+                self._target.report(self.file, 0, cause, Damage.BAD_TIME, int(never_ends.sum()))
+                rows["end"][never_ends] = NO_TIME
+            yield rows
+
+    def metadata(self, name: str) -> str:
+        if not {"name", "value"} <= self.columns("META_DATA"):
+            return ""
+        row = self._connection.execute("SELECT value FROM META_DATA WHERE name = ?", (name,)).fetchone()
+        return str(row[0]) if row else ""
 
     def enumeration(self, table: str) -> dict[int, str]:
         rows = self._connection.execute(f"SELECT id, name FROM {table}") if table in self.names else ()

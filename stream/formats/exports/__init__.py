@@ -3,7 +3,8 @@
 from ..file_format import MEMORY, TIMELINE, Content, FileFormat
 from .database import read_database
 from .iteration_table import read_iterations
-from .kernel_table import read_kernels, read_preparing
+from .kernel_table import read_kernels
+from .step_totals import read_step_totals
 from .summaries import read_summaries
 from .timeline import TimelineReader
 
@@ -15,7 +16,14 @@ _SUMMARIES = rf"communication(?:_matrix)?\.json|(?:{_TABLES})\.csv"
 
 FRAMEWORK_FORMATS = (
     FileFormat("summaries", _SUMMARIES, "communication.json", Content.SUMMARIES, read_summaries),
-    FileFormat("step_trace_time", r"step_trace_time\.csv", "step_trace_time.csv", Content.PREPARING, read_preparing),
+    FileFormat(
+        "step_trace_time",
+        r"step_trace_time\.csv",
+        "step_trace_time.csv",
+        Content.STEP_TOTALS,
+        read_step_totals,
+        makes_capture=True,
+    ),
     FileFormat(
         "profiler_db",
         rf"ascend_(?:pytorch|mindspore)_profiler{_RANK}\.db",

@@ -1,19 +1,19 @@
 """CANN's processes in a trace: its calls, tasks, collectives and iterations."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import map_distinct
 from ...columns.rows import MARK, Array, convert
 from ...columns.table import Table
 from ..file_format import Content, device_in
 from ..staging import ARROW, ON_COLLECTIVES, STAGED_CALL, STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .events import LAUNCH_ARROWS, EventKind, Lane, number_in
+from .iterations import Iterations
 from .lanes import Handler, Lanes, on_thread, thread_of
 from .rows import classify_collectives, describe_collective, group_of, task_flags
 from .transfers import Planes
@@ -37,9 +37,9 @@ class AscendLanes:
                 self._hardware[lane.file].add(lane.pid)
         present = {lane.cat for lane in lanes.all if lane.kind == EventKind.ARROW_START and not lanes.has_linked_calls}
         self._arrows = next(filter(present.__contains__, LAUNCH_ARROWS), None)
+        self._staging.arrows_are_launches &= self._arrows != "async_npu"
         self._planes = Planes(lanes, transfers)
-        self._iterations: dict[tuple[int, str], Sorter] = {}  # by device and model
-        self._iteration_time: Counter[tuple[int, str]] = Counter()
+        self._iterations = Iterations(lanes.staging)
 
     def handler(self, lane: Lane) -> Handler | None:
         process = self._lanes.process(lane)
@@ -61,12 +61,8 @@ class AscendLanes:
         return partial(self._overlap, lane) if process == "Overlap Analysis" else None
 
     def finish(self) -> Iterator[None]:
-        # As in the raw step trace, the model that took the most time gives the steps.
-        main = {device: model for (device, model), _ in reversed(self._iteration_time.most_common())}
-        for device, model in main.items():
-            for marks in self._iterations[device, model].batches():
-                self._lanes.device(device).marks.add(marks)
-                yield
+        for device in self._iterations.stage():
+            self._lanes.device(device)
         yield from self._planes.finish()
 
     def _number(self, lane: Lane) -> int:
@@ -127,9 +123,6 @@ class AscendLanes:
         device.bounds = int(rows["start"].min(initial=device.bounds[0])), int(rows["end"].max(initial=device.bounds[1]))
 
     def _iteration(self, lane: Lane, rows: Array) -> None:
-        key, marks = (self._number(lane), self._lanes.title(lane)), convert(rows, MARK)
+        marks = convert(rows, MARK)
         marks["number"] = map_distinct(lambda name: number_in(self._strings[name]) % 10**18, np.int64, rows["name"])
-        if key not in self._iterations:
-            self._iterations[key] = Sorter(self._store.spool, MARK)
-        self._iterations[key].add(marks)
-        self._iteration_time[key] += int((marks["end"] - marks["start"]).sum())
+        self._iterations.add(self._number(lane), self._lanes.title(lane), marks)

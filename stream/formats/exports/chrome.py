@@ -15,6 +15,7 @@ from ...store.problems import TOO_DEEP, Damage
 
 MAX_EVENT_BYTES = 4 << 20  # the longest real ones, with Python stacks, are some tens of kB
 MAX_HEADER_BYTES = 16 << 20
+MAX_FRAME_BYTES = 16 << 10
 MAX_DAMAGED_PLACES = 1000
 PIECE_BYTES = 128 << 10  # so that its events fit the processor's cache, which is worth a third of the time
 CUTS_TRIED = 3
@@ -22,10 +23,12 @@ _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[\[{]")
 _EVENTS = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _MAY_START = re.compile(rb"(?:\xef(?:\xbb\xbf?)?)?\s*+(?:\{|\Z)")
 _GAP = re.compile(rb'\}\s*+,\s*+\{\s*+"')
+_EVENT_END = re.compile(rb'\}\s*+(?:,\s*+\{\s*+"|\])')
+_FRAME = re.compile(rb'"cat"\s*+:\s*+"python_function"')
 _BETWEEN = re.compile(r"[\s,]*+")
 _GAP_SEARCH_BYTES = 1 << 10
 _FAULTS = ValueError, RecursionError
-# It passes over the NaN and the stray control characters that some writers leave in arguments.
+# It skips the NaN and the stray control characters that some writers leave in arguments.
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 _RAW_EVENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
@@ -37,6 +40,8 @@ class EventSplitter(Generic[E]):
         self.is_closed = False
         self.around = b""  # the other keys of a trace that is an object
         self.problems: list[tuple[int, str, Damage]] = []
+        # Python frames play no part in steps, and PyTorch has written thousands whose names are not escaped.
+        self.bad_frames, self.first_bad_frame = 0, (0, "")
         self._decode: Any = msgspec.json.Decoder(list[event], strict=False).decode  # type: ignore[valid-type]
         self.skipped_bytes = 0
         self._batch, self._single_sizes = b"[]", list[int]()  # what the latest events were made from
@@ -74,7 +79,7 @@ class EventSplitter(Generic[E]):
     def is_between_events(self) -> bool:
         return self._is_reading and not (self._carry or self._is_searching)
 
-    def pass_over(self, count: int) -> None:
+    def advance(self, count: int) -> None:
         """That many bytes of whole events will not be fed."""
         self._offset += count
 
@@ -169,6 +174,13 @@ class EventSplitter(Generic[E]):
             except _FAULTS as error:
                 if _may_be_unfinished(error, text) and len(data) - position <= MAX_EVENT_BYTES:
                     break
+                frame_end = _end_of_frame(data, position, final)
+                if frame_end is None:
+                    break
+                if frame_end:
+                    self._skip_frame(position, frame_end - position, error)
+                    position = frame_end
+                    continue
                 self._skip(position, 1, error, too_large=_may_be_unfinished(error, text))
                 position, self._is_searching = position + 1, True
                 continue
@@ -180,7 +192,8 @@ class EventSplitter(Generic[E]):
                 events += self._event(data[position:end])
                 self._single_sizes.append(end - position)
             except _FAULTS as error:
-                self._skip(position, end - position, error)
+                skip = self._skip_frame if _is_frame(data[position:end]) else self._skip
+                skip(position, end - position, error)
             position = end
         self._drop(position)
         return events
@@ -209,8 +222,13 @@ class EventSplitter(Generic[E]):
         elif isinstance(error, RecursionError):
             self._report(position, f"an event is {TOO_DEEP}", Damage.TOO_LARGE)
         else:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error).replace("$[0]", "")
-            self._report(position, f"this is not a trace event: {cause}", Damage.BAD_TEXT)
+            self._report(position, f"this is not a trace event: {_cause_of(error)}", Damage.BAD_TEXT)
+
+    def _skip_frame(self, position: int, size: int, error: Exception) -> None:
+        if not self.bad_frames:
+            self.first_bad_frame = self._offset + position, _cause_of(error)
+        self.bad_frames += 1
+        self.skipped_bytes += size
 
     def _abandon(self, position: int, cause: str, damage: Damage) -> None:
         self._report(position, cause, damage)
@@ -246,6 +264,26 @@ def _start_in(data: bytes) -> int | None:
     if start and start[0].endswith(b"{"):
         start = _EVENTS.search(data, start.end())
     return start.end() if start else None
+
+
+def _end_of_frame(data: bytes, position: int, final: bool) -> int | None:
+    """Where the damaged event at `position` ends, if it is a Python frame. Otherwise 0, or None if more must come."""
+    stop = position + MAX_FRAME_BYTES
+    # The name comes before the time, and may hold anything.
+    time = data.find(b'"ts"', position, stop)
+    end = _EVENT_END.search(data, time, stop) if time >= 0 else None
+    if end:
+        return end.start() + 1 if _is_frame(data[position : end.start() + 1]) else 0
+    # An event with no time, at the end of the trace, must not keep the trace open.
+    return 0 if final or len(data) >= stop or _GAP.search(data, position) else None
+
+
+def _is_frame(event: bytes) -> bool:
+    return bool(_FRAME.search(event)) and event.count(b'"ph"') == 1
+
+
+def _cause_of(error: Exception) -> str:
+    return error.msg if isinstance(error, json.JSONDecodeError) else str(error).replace("$[0]", "")
 
 
 def _may_be_unfinished(error: Exception, text: str) -> bool:

@@ -1,8 +1,10 @@
 """A trace's events as columns. What a process is may be said only after its events, so that is settled later."""
 
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from itertools import compress
 from operator import attrgetter
@@ -71,7 +73,7 @@ class Event(msgspec.Struct, gc=False):
     pid: int | str = 0
     tid: int | str = 0
     ts: str | float = "none"
-    dur: float = 0
+    dur: float = float("nan")
     ph: str = ""
     cat: str = ""
     id: _Key = None
@@ -137,14 +139,14 @@ def integers(events: Sequence[Any], name: str, missing: int) -> Array:
 
 
 def _starts(events: Sequence[Event]) -> Array:
-    """NO_TIME where there is none."""
+    """NO_TIME where there is none. Nearly every trace writes all its times as numbers, or all as text."""
     times: list[Any] = [event.ts for event in events]
-    kinds = set(map(type, times))
-    if kinds == {str} and (exact := fixed_point(times, 1000)) is not None:
-        return exact
-    if kinds != {float}:
-        return np.array([_start(time) for time in times], np.int64)
-    return _nanoseconds(np.array(times))
+    with suppress(TypeError):
+        if not times or isinstance(times[0], float):
+            return _nanoseconds(np.frombuffer(array("d", times)))
+        if (exact := fixed_point(times, 1000)) is not None:
+            return exact
+    return np.array([_start(time) for time in times], np.int64)
 
 
 def _start(time: str | float) -> int:
@@ -155,9 +157,13 @@ def _start(time: str | float) -> int:
 
 
 def _nanoseconds(microseconds: Array) -> Array:
-    sound = np.abs(microseconds) < NEVER // 2000
-    part, whole = np.modf(np.where(sound, microseconds, 0))
-    return np.where(sound, whole.astype(np.int64) * 1000 + np.rint(part * 1000).astype(np.int64), NO_TIME)
+    """NO_TIME where it is no number, or too large. The whole part is scaled as an integer, to lose no digits."""
+    is_time = np.abs(microseconds) < NEVER // 2000
+    if not is_time.all():
+        return np.where(is_time, _nanoseconds(np.where(is_time, microseconds, 0)), NO_TIME)
+    whole = microseconds.astype(np.int64)
+    exact: Array = whole * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
+    return exact
 
 
 class _Cache(dict[Any, Any]):
@@ -176,6 +182,7 @@ class Columns:
         self.lanes: list[Lane] = []
         self.labels: dict[tuple[str, str, int | str, int | str], str] = {}  # by file, kind, pid and tid
         self.has_linked_calls = False
+        self._has_launch_calls = False  # some releases keep CANN's other calls at Level0, and then arrows are needed
         self._strings = strings
         self._lane_numbers: dict[Lane, int] = {}
         self._lanes_by_file: Counter[str] = Counter()
@@ -236,10 +243,10 @@ class Columns:
         if self._new_meanings:
             self._table = np.vstack((self._table, np.array(self._new_meanings, np.uint32)))
             self._new_meanings.clear()
-        rows["lane"], rows["name"], rows["detail"], rows["extra"], kinds = self._table[meanings].T
+        rows["lane"], rows["name"], rows["detail"], rows["extra"], kinds = self._table.take(meanings, axis=0).T
         rows["start"] = _starts(events)
-        durations = _nanoseconds(np.fromiter([event.dur for event in events], float, len(events)))
-        rows["end"] = np.where(durations == NO_TIME, NO_TIME, rows["start"] + durations.clip(min=0))
+        durations = _nanoseconds(np.frombuffer(array("d", [event.dur for event in events])))
+        rows["end"] = np.where((durations == NO_TIME) | (rows["start"] == NO_TIME), NO_TIME, rows["start"] + durations)
         rows["link"], rows["number"], rows["model"] = -1, -1, UNSET
         transfers = np.zeros(0, DETAILED_TRANSFER)
         for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
@@ -249,7 +256,7 @@ class Columns:
                 transfers = self._transfers(args)
             for column, values in self._details(EventKind(kind), args).items():
                 rows[column][own] = values
-        self.has_linked_calls |= bool((rows["link"][kinds == EventKind.CALL] >= 0).any())
+        self.has_linked_calls |= self._has_launch_calls and bool((rows["link"][kinds == EventKind.CALL] >= 0).any())
         return rows, transfers
 
     def _meanings_of(self, events: list[Event]) -> Array:
@@ -334,6 +341,7 @@ class Columns:
         if task_type is not None:
             kind, extra = EventKind.TASK, self._strings.intern(str(task_type))
         elif item is not None:
+            self._has_launch_calls |= name == "Node@launch"
             kind, detail = (
                 EventKind.CALL,
                 self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {}),

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import map_distinct
 from ...columns.rows import OP, UNSET, Array, OpKind, convert, pick
 from ...columns.table import Table
@@ -20,41 +19,33 @@ _TIMES = {"start": "startNs", "end": "endNs"}
 
 
 def read_framework(target: Target, tables: Tables) -> Iterator[None]:
-    staging, store = target.staging, target.store
-    frames, pauses = Sorter(store.spool, OP), Sorter(store.spool, OP)
+    staging, strings = target.staging, target.store.strings
     if "PYTORCH_API" in tables.names:
         staging.framework = "torch_npu"
     for ops in _ops(target, tables):
-        staging.has_marks |= bool((ops["kind"] == OpKind.MARK).any())
-        staging.ops.add(ops)
+        staging.add_ops(ops)
         yield
-    source = "PYTORCH_API a LEFT JOIN CONNECTION_IDS c ON c.id = a.connectionId"
-    kind = _kind(tables)
-    queue = tables.integers(
-        f"{source} WHERE {kind} = {_QUEUE}", **_TIMES, thread="globalTid", name="name", flow="c.connectionId"
-    )
-    for rows in queue if "CONNECTION_IDS" in tables.names else ():
+    kind, named = _kind(tables), {**_TIMES, "thread": "globalTid", "name": "name"}
+    queue = f"PYTORCH_API a LEFT JOIN CONNECTION_IDS c ON c.id = a.connectionId WHERE {kind} = {_QUEUE}"
+    for rows in tables.ranges(queue, **named, flow="c.connectionId") if "CONNECTION_IDS" in tables.names else ():
         ops = _ranges(tables, rows, OpKind.ENQUEUE)
-        ops["flow"] = tables.timed(rows)["flow"]
-        ops["kind"] += map_distinct(lambda name: store.strings[name].startswith("Dequeue"), np.uint8, ops["name"])
+        ops["flow"] = rows["flow"]
+        ops["kind"] += map_distinct(lambda name: strings[name].startswith("Dequeue"), np.uint8, ops["name"])
         staging.queue_ops.add(ops)
         yield
-    for rows in tables.integers(f"PYTORCH_API WHERE {kind} = {_FRAMES}", **_TIMES, thread="globalTid", name="name"):
-        frames.add(_ranges(tables, rows, OpKind.FRAME))
+    for rows in tables.ranges(f"PYTORCH_API WHERE {kind} = {_FRAMES}", **named):
+        staging.frames.add(_ranges(tables, rows, OpKind.FRAME))
         yield
-    for rows in tables.integers("GC_RECORD", **_TIMES, thread="globalTid", name="-1"):
+    for rows in tables.ranges("GC_RECORD", **_TIMES, thread="globalTid", name="-1"):
         ops = _ranges(tables, rows, OpKind.GC)
-        ops["name"] = store.strings.intern("GC")
-        pauses.add(ops)
-    for rows in () if staging.has_marks else tables.integers("STEP_TIME", **_TIMES, thread="0", name="-1", step="id"):
+        ops["name"] = strings.intern("GC")
+        staging.pauses.add(ops)
+    # A step that was still open when recording stopped has no end.
+    for rows in tables.ranges("STEP_TIME WHERE endNs IS NOT NULL", **_TIMES, thread="0", name="-1", step="id"):
         marks = _ranges(tables, rows, OpKind.MARK)
-        marks["number"] = tables.timed(rows)["step"]
-        marks["name"] = [store.strings.intern(f"ProfilerStep#{step}") for step in marks["number"].tolist()]
+        marks["number"] = rows["step"]
+        marks["name"] = [strings.intern(f"ProfilerStep#{step}") for step in marks["number"].tolist()]
         staging.spare_marks.add(marks)
-    for sorter, table in ((frames, store.frames), (pauses, store.pauses)):
-        for ops in sorter.batches():
-            table.append(ops)
-            yield
 
 
 def _kind(tables: Tables) -> str:
@@ -62,7 +53,6 @@ def _kind(tables: Tables) -> str:
 
 
 def _ranges(tables: Tables, rows: Array, kind: OpKind) -> Array:
-    rows = tables.timed(rows)
     ops = convert(rows, OP)
     ops["thread"], ops["name"] = rows["thread"] & UNSET, tables.interned(rows["name"])
     ops["kind"], ops["flow"], ops["number"] = kind, -1, -1
@@ -88,10 +78,10 @@ def _ops(target: Target, tables: Tables) -> Iterator[Array]:
         "stack": "callchainId",
     }
     columns = {key: tables.column("PYTORCH_API", name) for key, name in optional.items()}
-    for rows in tables.integers(
+    for rows in tables.ranges(
         f"PYTORCH_API WHERE {_kind(tables)} = {_OPS}", **_TIMES, thread="globalTid", name="name", **columns
     ):
-        ops, rows = _ranges(tables, rows, OpKind.WORK), tables.timed(rows)
+        ops = _ranges(tables, rows, OpKind.WORK)
         ops["number"], ops["forward_thread"] = rows["sequence"], rows["forward"].clip(min=0)
         chains = stacks.of(rows["stack"])
         keys = zip(rows["shapes"].tolist(), rows["types"].tolist(), rows["stack"].tolist(), strict=True)

@@ -15,7 +15,6 @@ from .rows import classify_ops
 class HostLanes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._staging, self._store = lanes, lanes.staging, lanes.target.store
-        self._frames, self._pauses = (Sorter(self._store.spool, OP) for _ in range(2))
         processes = {lanes.process(lane) for lane in lanes.all}
         if processes & {"MindSpore", "CPU OP"}:
             self._staging.framework = "mindspore"
@@ -32,32 +31,29 @@ class HostLanes:
         if lane.kind in (EventKind.ARROW_START, EventKind.ARROW_END):
             return None
         if lane.cat == "python_function":
-            return partial(self._ranges, lane, staging.ops if process == "MindSpore" else self._frames, OpKind.FRAME)
+            return partial(self._ranges, lane, staging.ops if process == "MindSpore" else staging.frames, OpKind.FRAME)
         if lane.kind == EventKind.QUEUE:
             return partial(self._ranges, lane, staging.queue_ops, OpKind[lane.cat.upper()])
         if lane.cat.lower() == "gc" or process == "Python GC":
-            return partial(self._ranges, lane, self._pauses, OpKind.GC)
+            return partial(self._ranges, lane, staging.pauses, OpKind.GC)
         # The first torch_npu gave its ops no category.
         if lane.kind == EventKind.OP or process == "MindSpore" or (process == "Python" and not lane.cat):
             return partial(self._ranges, lane, staging.ops, None)
         return partial(self._cpu_kernels, lane) if process == "CPU OP" and not len(self._store.cpu_kernels) else None
 
     def finish(self) -> Iterator[None]:
-        for sorter, table in ((self._frames, self._store.frames), (self._pauses, self._store.pauses)):
-            for rows in sorter.batches():
-                table.append(rows)
-                yield
         self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Content.HOST)
+        yield
 
     def _ranges(self, lane: Lane, sorter: Sorter, kind: OpKind | None, rows: Array) -> None:
         ops = on_thread(lane, rows, OP)
         ops["forward_thread"], ops["flow"] = rows["extra"], rows["link"]
         if kind is None:
             classify_ops(ops, self._lanes.strings)
-            self._staging.has_marks |= bool((ops["kind"] == OpKind.MARK).any())
+            self._staging.add_ops(ops)
         else:
             ops["kind"] = kind
-        sorter.add(ops)
+            sorter.add(ops)
 
     def _send(self, lane: Lane, rows: Array) -> None:
         rows["name"], rows["number"] = self._lanes.strings.intern("flow"), -1

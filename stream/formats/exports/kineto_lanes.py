@@ -1,4 +1,4 @@
-"""CUDA's threads in a Kineto trace: launch calls, kernels and copies. NCCL's kernels are the collectives."""
+"""CUDA's threads in a Kineto trace: launch calls, kernels and copies. Kernels that communicate are collectives."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import Keyed, innermost, map_distinct
 from ...columns.rows import SPAN, Array, TaskFlag, column_at, convert, pick
 from ...columns.table import Table
@@ -19,9 +18,18 @@ MAX_DEVICE = 9999
 # NCCL has put the type on either side of `Kernel`. DeepEP's kernels are the all-to-alls of expert parallelism.
 _NCCL = re.compile(
     r"(?:void )?(?:[nr]ccl(?:Symk?)?(?:Dev)?(?P<before>[A-Za-z]*?)Kernel_?(?P<after>[A-Za-z]*)"
-    r"|(?:deep_|dpsk::)ep::(?P<experts>inter|intra)node)"
+    r"|(?:deep_|dpsk::)ep::(?P<experts>inter|intra)node)",
+    re.IGNORECASE,
 )
 _FUNCTION = re.compile(r"(?:void )?(?:(?:\w+|\(anonymous namespace\))::)*+(\w+)")
+_RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
+_GENERIC = re.compile(r"(?:device_)?[kK]ernel2?")
+_FAMILIES = {
+    "Attention": re.compile(r"FlashAttn|Fmha|AttentionKernel"),
+    "Conv": re.compile(r"fprop|dgrad|wgrad|[iI]mplicit_?[gG]emm"),
+    "Gemv": re.compile(r"gemv", re.IGNORECASE),
+    "Gemm": re.compile(r"gemm|^nvjet_|^Cijk_", re.IGNORECASE),
+}
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2"), 1),
     **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
@@ -42,11 +50,27 @@ _COLLECTIVES = {
     "coalesced": "batchSendRecv",
 }
 
+_IN_OTHER_NAMES = {
+    **{word: _COLLECTIVES[word] for word in ("reducescatter", "allgather", "allreduce", "alltoall")},
+    "crossdevicereduce": "allReduce",
+}
+
 
 @lru_cache(4096)
 def _kernel_type(name: str) -> str:
-    function = _FUNCTION.match(name)
-    return "".join(word[:1].upper() + word[1:] for word in function[1].split("_"))[:48] if function else ""
+    """The kernel's function. Matrix products have a function for each tile size, so they share one type instead."""
+    function = _FUNCTION.match(_RETURN_TYPE.sub("", name[:2000], 1))
+    if not function:
+        return ""
+    qualified, own = function[0], function[1]
+    # CUTLASS and cuBLAS call every function `Kernel`, and name the operation in its template or namespace.
+    is_generic = bool(_GENERIC.fullmatch(own))
+    described = name[:2000] if is_generic else own
+    if kind := next((kind for kind, pattern in _FAMILIES.items() if pattern.search(described)), None):
+        return kind
+    if is_generic and (inner := _FUNCTION.match(name.partition(f"{qualified}<")[2][:2000])):
+        own = inner[1]
+    return "".join(word[:1].upper() + word[1:] for word in own.split("_"))[:48]
 
 
 def _collective_type(text: str) -> str | None:
@@ -54,16 +78,26 @@ def _collective_type(text: str) -> str | None:
     return next((kind for start, kind in _COLLECTIVES.items() if word.startswith(start)), None)
 
 
+def _type_of_kernel(name: str) -> str | None:
+    """The type of collective that a communication kernel's name shows."""
+    if kernel := _NCCL.match(name):
+        return _collective_type("alltoall" if kernel["experts"] else kernel["before"] or kernel["after"])
+    words = re.sub("[^a-z]", "", name[:1000].lower())
+    return next((kind for word, kind in _IN_OTHER_NAMES.items() if word in words), None)
+
+
 class KinetoLanes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._strings, self._store = lanes, lanes.strings, lanes.target.store
         self._store.dialect.is_gpu |= lanes.has_gpu
-        self._nccl = Sorter(self._store.spool, EVENT)  # `model` is the device, and `extra` the stream
+        self._nccl = lanes.staging.new_rows(EVENT)  # `model` is the device, and `extra` the stream
         self._requests = Table(self._store.spool, SPAN)  # the `nccl:` ranges, which say what a kernel is for
 
     def handler(self, lane: Lane) -> Handler | None:
         if not self._lanes.gives(Content.DEVICE):
             return None
+        if lane.cat == "Trace" and lane.pid == "Spans":
+            return self._session
         if lane.kind == EventKind.GPU_CALL:
             return partial(self._calls, lane)
         return partial(self._tasks, lane) if lane.kind == EventKind.GPU_TASK else None
@@ -86,8 +120,12 @@ class KinetoLanes:
         for rows in self._nccl.batches():
             calls = asked.containing(rows["link"], "link")
             found = Keyed(calls["link"], calls["start"]).latest(rows["link"], rows["start"], or_first=True)
+            staging.source = self._nccl.source_of(int(rows["start"][0]))
             self._collectives(rows, column_at(calls, "name", found, 0))
             yield
+
+    def _session(self, rows: Array) -> None:
+        self._lanes.staging.session = int(rows["start"].min()), int(rows["end"].max())
 
     def _calls(self, lane: Lane, rows: Array) -> None:
         self._lanes.staging.calls.add(on_thread(lane, rows, STAGED_CALL))
@@ -100,7 +138,7 @@ class KinetoLanes:
         def classify(name: int) -> tuple[int, int]:
             if lane.cat.lower() != "kernel":
                 return 0, TaskFlag.BOUNDS
-            if _NCCL.match(strings[name]):
+            if _NCCL.match(strings[name]) or self._store.classifier.communicates(strings[name]):
                 return 0, TaskFlag.COLLECTIVE
             return strings.intern(_kernel_type(strings[name])), TaskFlag.KERNEL | TaskFlag.COMPUTE | TaskFlag.BOUNDS
 
@@ -114,10 +152,8 @@ class KinetoLanes:
         strings = self._strings
 
         def classify(name: int, detail: int, request: int) -> tuple[int, int, int, int]:
-            fields, kernel = strings.fields(detail), _NCCL.match(strings[name])
-            own = _collective_type(
-                "" if not kernel else "alltoall" if kernel["experts"] else kernel["before"] or kernel["after"]
-            )
+            fields = strings.fields(detail)
+            own = _type_of_kernel(strings[name])
             asked = _collective_type(str(fields.get("nccl_name") or strings[request]))
             # NCCL runs an all-to-all as sends and receives too, so only the request shows a pipeline's transfer.
             kind = (asked if own in (None, "SendRecv") else own) or own or "other"

@@ -9,19 +9,22 @@ from functools import partial
 import numpy as np
 
 from ...columns.joins import groups, map_distinct
-from ...columns.rows import NEVER, NO_TIME, Array, join, pick
+from ...columns.rows import NEVER, NO_TIME, Array, join
 from ...columns.table import Table
 from ...store.clock import EARLIEST_NS
 from ...store.problems import Damage, TooLarge
 from ...store.store import Store
 from ..file_format import Content, Reader, Spread, Target
-from . import dating
+from ..importing.bad_times import ZERO_IS_REAL_NS
+from ..staged_rows import Source
 from .ascend_lanes import AscendLanes
 from .chrome import EventSplitter, whole_events
+from .dating import DateVote, add_shift
 from .events import DETAILED_TRANSFER, EVENT, Columns, Event, EventKind
 from .host_lanes import HostLanes
 from .kineto_lanes import KinetoLanes
 from .lanes import Handler, Lanes
+from .merged_ranks import merged_processes
 from .spans import Span
 
 _BASE = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})')
@@ -33,17 +36,15 @@ BATCH_ROWS = 65_536
 class _File:
     def __init__(self) -> None:
         self.events = EventSplitter(Event)
-        self.first, self.count, self.timeless = NEVER, 0, 0
-        self.timeless_bytes = 0
+        self.first = NEVER  # the earliest start above zero
+        self.dates = DateVote()
+        self.count = 0
+        self.untimed = self.untimed_bytes = 0  # events whose ts or dur is no number, or is too large for a time
+        self.first_untimed = ""  # the name of the first of those
         self.is_refused = False
         self.fed = self.decoded_until = 0
         self.spans: Iterator[Span] = iter(())
         self.next_span: Span | None = None
-
-
-def _is_timed(rows: Array) -> Array:
-    timed: Array = (rows["start"] >= 0) & (rows["end"] != NO_TIME) & (rows["end"] < NEVER // 2)
-    return timed
 
 
 class TimelineReader(Reader):
@@ -81,7 +82,7 @@ class TimelineReader(Reader):
         own._columns.has_linked_calls = self._columns.has_linked_calls
         own.add(name, found[2])
         file, columns = own._files[name], own._columns
-        if file.events.around != b"[]" or file.events.problems or file.timeless:
+        if file.events.around != b"[]" or file.events.problems or file.events.bad_frames or file.untimed:
             return None
         self._columns.has_linked_calls = columns.has_linked_calls
         rows = (table.read(0, len(table)).copy() for table in (own._rows, own._transfers))
@@ -94,7 +95,7 @@ class TimelineReader(Reader):
         with suppress(TooLarge):  # reading it in order finds the place
             if file.events.is_between_events:
                 span.renumber(self._columns, self.store.strings)
-                file.events.pass_over(span.stop - span.start)
+                file.events.advance(span.stop - span.start)
                 file.count, file.decoded_until = file.count + span.events, span.stop
                 self._keep(file, span.rows, span.transfers)
 
@@ -107,9 +108,11 @@ class TimelineReader(Reader):
                 file.is_refused = True
                 file.events.refuse(f"{error}, and the rest was not read")
                 continue
-            if not (timed := _is_timed(found[-1][0])).all():
-                sizes = np.array(file.events.sizes())[self._columns.places_of_rows(events)]
-                file.timeless_bytes += int(sizes[~timed].sum())
+            if (is_untimed := found[-1][0]["end"] == NO_TIME).any():
+                places = np.array(self._columns.places_of_rows(events))[is_untimed]
+                file.first_untimed = file.first_untimed if file.untimed else events[places[0]].name[:80]
+                file.untimed += len(places)
+                file.untimed_bytes += int(np.array(file.events.sizes())[places].sum())
             file.count += len(events)
             events.clear()  # so that the next ones are made in memory that is still in the cache
         self._keep(file, join((rows for rows, _ in found), EVENT), join((more for _, more in found), DETAILED_TRANSFER))
@@ -119,7 +122,12 @@ class TimelineReader(Reader):
             file = self._files.setdefault(name, _File())
             self._decode(name, file, file.events.read(None))
         shifts = {name: self._end(target, name, self._files[name], len(names) == 1) for name in names}
+        for name, processes in merged_processes(self._columns, names).items():
+            cause = f"it merges the traces of several ranks ({processes}): analyze each rank's own trace instead"
+            target.report(name, 0, cause, Damage.UNKNOWN_LAYOUT)
+            del shifts[name]
         target.staging.may_repeat |= len(names) > 1
+        target.staging.has_one_clock |= Content.DEVICE in target.contents
         lanes = Lanes(target, self._columns, shifts)
         sides = HostLanes(lanes), KinetoLanes(lanes), AscendLanes(lanes, self._transfers)
         handlers: dict[int, Handler | None] = {}
@@ -132,8 +140,8 @@ class TimelineReader(Reader):
                     handlers[number] = next(filter(None, found), None)
                 if handler := handlers[number]:
                     own = rows.take(members)
-                    own["start"] += shifts[lane.file] or 0
-                    own["end"] += shifts[lane.file] or 0
+                    add_shift(own, shifts[lane.file], zero_is_time=self._files[lane.file].first < ZERO_IS_REAL_NS)
+                    target.staging.source = Source(lane.file, target.format, shifts[lane.file] or 0)
                     handler(own)
             yield
         for side in sides:
@@ -145,10 +153,9 @@ class TimelineReader(Reader):
             own = map_distinct(lambda lane: lanes[lane].kind == EventKind.TRANSFER, bool, rows["lane"])
             rows["number"][own] = len(self._transfers) + np.arange(len(transfers))
             self._transfers.append(transfers)
-        timed = _is_timed(rows)
-        rows = pick(rows, timed)
-        file.timeless += len(timed) - len(rows)
-        file.first = int(rows["start"].min(initial=file.first))
+        starts = np.ascontiguousarray(rows["start"])
+        file.first = int(starts.min(initial=file.first, where=starts > 0))
+        file.dates.add(starts)
         self._rows.append(rows)
 
     def _end(self, target: Target, name: str, file: _File, is_only: bool) -> int | None:
@@ -157,19 +164,21 @@ class TimelineReader(Reader):
         target.add_records(file.count)
         for offset, cause, damage in events.problems:
             target.report(name, offset, cause, damage)
-        target.skip(events.skipped_bytes + file.timeless_bytes)
-        if file.timeless:
-            target.report(name, 0, "an event's ts or dur is not a time", Damage.BAD_TIME, file.timeless)
+        target.skip(events.skipped_bytes + file.untimed_bytes)
+        if events.bad_frames:
+            offset, cause = events.first_bad_frame
+            target.report(name, offset, f"a Python frame is left out: {cause}", Damage.BAD_TEXT, events.bad_frames)
+        if file.untimed:
+            cause = f"in the event {file.first_untimed!r}, ts or dur is not a time"
+            target.report(name, 0, cause, Damage.BAD_TIME, file.untimed)
         if rank := _RANK.search(events.around):
             staging.rank = int(rank[1])
         if host := _HOST.search(events.around):
             staging.worker = host[1].decode()
         base = _BASE.search(events.around)
-        shift = int(base[1]) if base and file.first < EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
-        shift = shift or dating.shift(target, name, file.first)
+        shift = int(base[1]) if base and not file.dates.is_dated and EARLIEST_NS <= int(base[1]) < NEVER // 2 else None
+        shift = shift or file.dates.shift(target, name)
         if file.count and (file.is_refused or not events.is_closed) and Content.DEVICE in target.contents:
             staging.cut_short(None if is_only or file.first == NEVER else file.first + (shift or 0))
-        staging.is_damaged |= bool(
-            file.count and (file.timeless or events.problems) and target.contents & ~Content.ITERATIONS
-        )
+        staging.is_damaged |= bool(file.count and events.problems and target.contents & ~Content.ITERATIONS)
         return shift

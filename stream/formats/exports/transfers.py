@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import groups
-from ...columns.rows import NO_TIME, TRANSFER, Array, convert
+from ...columns.rows import NO_TIME, TRANSFER, Array, convert, pick
 from ...columns.table import BLOCK_ROWS, Table
-from ..importing.sort_and_link import in_order
+from ..staged_rows import StagedRows
 from .events import Lane, number_in
 from .lanes import Lanes, thread_of
 
@@ -21,12 +20,14 @@ class Planes:
         self._lanes, self._details = lanes, details
         self._groups: dict[tuple[str, int | str], dict[int, int]] = defaultdict(dict)  # by process, then by thread
         self._planes: dict[Lane, int] = {}
-        self._rows: dict[int, Sorter] = {}
+        self._rows: dict[int, StagedRows] = {}
 
     def name_group(self, lane: Lane, group: int) -> None:
         self._groups[lane.file, lane.pid][thread_of(lane)] = group
 
     def add(self, lane: Lane, device: int, events: Array) -> None:
+        # A transfer repeats the times of its task, and a bad one is reported for that.
+        events = pick(events, (events["start"] > 0) & (events["start"] <= events["end"]))
         rows = np.zeros(len(events), TRANSFER)
         for block, members in groups(events["number"] // BLOCK_ROWS):
             details = self._details.read(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS)
@@ -38,13 +39,13 @@ class Planes:
         rows["group"] = self._planes.setdefault(lane, len(self._planes))  # until the groups have their names
         if device not in self._rows:
             self._lanes.device(device)  # it counts towards the limit
-            self._rows[device] = Sorter(self._lanes.target.store.spool, TRANSFER)
+            self._rows[device] = self._lanes.staging.new_rows(TRANSFER)
         self._rows[device].add(rows)
 
     def finish(self) -> Iterator[None]:
         group_of_plane = np.array(list(map(self._group_of, self._planes)), np.uint32)
         for device, sorter in self._rows.items():
-            for rows in in_order(sorter, self._lanes.staging):
+            for rows in self._lanes.staging.in_order(sorter):
                 rows = rows.copy()
                 rows["group"] = group_of_plane[rows["group"]]
                 self._lanes.target.store.device(device).transfers.append(rows)

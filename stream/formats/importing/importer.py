@@ -12,7 +12,8 @@ from ..common.unzip import PIECE_BYTES, Unzipper, is_zipped
 from ..file_format import TIMELINE, Content, Database, File, FileFormat, ReadDatabase, Reader, Spread, Target
 from ..msprof.reader import ProfReader
 from ..registry import InputFiles
-from ..staging import MAX_AT_ONE_TIME, Staging
+from ..staged_rows import MAX_AT_ONE_TIME, Source
+from ..staging import Staging
 
 
 class Access(NamedTuple):
@@ -36,13 +37,12 @@ class Imports:
         self._readers: dict[FileFormat, Reader] = {}
         self._unzippers: dict[str, Unzipper] = {}
         self._begun: set[str] = set()
-        self._opened = ""  # the file that is being read whole
         self._provided: dict[FileFormat, Content] = {}
 
     @property
     def holds_steps(self) -> bool:
         """Whether steps depend on rows that can be put in order only when their files have ended."""
-        return any(contents & TIMELINE for contents in self.chosen.values())
+        return any(contents & (TIMELINE | Content.STEP_TOTALS) for contents in self.chosen.values())
 
     @property
     def is_whole(self) -> bool:
@@ -103,7 +103,7 @@ class Imports:
         if dropped := self.staging.dropped:
             file_format = max(self._provided, key=lambda file_format: bool(self._provided[file_format] & TIMELINE))
             name = self._inputs.names(file_format)[0]
-            cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time, and the others were left out"
+            cause = f"more than {MAX_AT_ONE_TIME} events have one and the same time or id, and the others were left out"
             self._store.problems.report(name, 0, file_format.name, Damage.TOO_LARGE, cause, dropped)
 
     def _unless_cut(self, file_format: FileFormat, contents: Content) -> Content:
@@ -126,7 +126,7 @@ class Imports:
             target.report(gone[0], 0, "it was deleted before the capture ended", Damage.MISSING_FILE, len(gone))
         if not (names := tuple(filter(self._access.exists, names))):
             return
-        self._opened = names[0]
+        self.staging.source = Source(names[0], target.format)
         try:
             if file_format.read:
                 yield from file_format.read(target, [File(name, partial(self._open, name, target)) for name in names])
@@ -136,13 +136,13 @@ class Imports:
         # SQLite's messages and column names quote the file, and Python decodes those strictly.
         except (sqlite3.Error, UnicodeDecodeError, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", None) or error
-            target.report(self._opened, 0, f"cannot be read: {cause}", Damage.UNREADABLE)
+            target.report(self.staging.source.file, 0, f"cannot be read: {cause}", Damage.UNREADABLE)
             if file_format.query and target.contents & TIMELINE and self._found(target) & target.contents & TIMELINE:
                 self.staging.cut_short(None)
 
     def _query(self, query: ReadDatabase, name: str, target: Target) -> Iterator[None]:
         assert self._access
-        self._opened = name
+        self.staging.source = Source(name, target.format)
         with closing(self._access.connect(name)) as connection:
             try:
                 yield from query(target, Database(name, connection))
@@ -151,7 +151,7 @@ class Imports:
 
     def _open(self, name: str, target: Target) -> IO[bytes]:
         assert self._access
-        self._opened = name
+        self.staging.source = Source(name, target.format)
         if not is_zipped(name):
             return self._access.open(name)
         unzipper, copy = Unzipper(name, target), self._store.spool()
@@ -173,9 +173,9 @@ class Imports:
         )
         has_steps = len(self._store.marks) or staging.has_marks or len(staging.spare_marks) or had_all
         for content, is_there in (
-            (Content.HOST, len(self.staging.ops)),
+            (Content.HOST, len(staging.ops) or staging.has_marks),
             (Content.DEVICE, any(len(device.tasks) for device in devices)),
-            (Content.ITERATIONS, has_steps or any(len(device.marks) for device in devices)),
+            (Content.ITERATIONS, has_steps or any(len(device.marks) or device.steps_are_stated for device in devices)),
             (Content.KERNELS, any(len(device.tasks) or len(device.descriptions) for device in devices)),
         ):
             found |= content if is_there else Content.NONE

@@ -63,9 +63,9 @@ class _Reader:
     def stage(self) -> Iterator[None]:
         """Leaves out the ranges that op_range or a trace has too. Their times and thread ids differ, so a range is
         the same if it has the name and overlaps."""
-        store, staged = self._target.store, self._target.staging.ops
+        store, staging = self._target.store, self._target.staging
         known = Table(store.spool, _NAMED_SPAN)
-        for ops in chain(store.ops.blocks(), staged.batches()) if self._names else ():
+        for ops in chain(store.ops.blocks(), staging.ops.batches(), staging.marks.batches()) if self._names else ():
             spans = self._spans(ops)
             known.append(pick(spans, spans["name"] >= 0))
             yield
@@ -73,7 +73,7 @@ class _Reader:
             own = self._spans(ranges)
             near = known.between(int(own["start"][0]), int(own["end"].max()))
             before = Keyed(near["name"], near["start"]).latest(own["name"], own["end"])
-            staged.add(pick(ranges, column_at(near, "end", before, 0) < own["start"]))
+            staging.add_ops(pick(ranges, column_at(near, "end", before, 0) < own["start"]))
             yield
 
     def _begun(self, key: tuple[int, str]) -> tuple[int, str]:

@@ -1,0 +1,285 @@
+"""Moves one device's staged rows to the store: linked to their launches, and without those that have a bad time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...columns.joins import groups, map_distinct, nearest_start
+from ...columns.rows import (
+    COLLECTIVE,
+    MARK,
+    NEVER,
+    NO_TIME,
+    TASK,
+    UNSET,
+    Array,
+    Blindness,
+    TaskFlag,
+    columns,
+    convert,
+    flagged,
+    join,
+    pick,
+)
+from ...columns.table import Table
+from ...store.core_counters import SAME_START_NS, same_start
+from ...store.store import Store
+from ..staged_rows import MAX_STRAY_RUNS, StagedRows
+from ..staging import ON_COLLECTIVES, STAGED_CALL, STAGED_TASK, Staging
+from .bad_times import CaptureSpan, Fault, report, sound_rows
+from .blind_spots import add_blind_spots, blind_everywhere, blind_unexported_steps
+from .launches import Launches
+from .step_marks import repair_marks
+from .stream_order import StreamOrder
+
+ARROW_REACH_NS = 2000  # an arrow that ends this close to a task shows that the task was exported
+# The end of an arrow. `start` and `lane` say where it points, and `call` when it left the host.
+_ARROW_END = columns(i8="start end call link", u4="lane thread")
+
+
+class DeviceRows:
+    def __init__(self, staging: Staging, store: Store, number: int, span: CaptureSpan, launches: Launches) -> None:
+        self._staging, self._store, self._number, self._span, self._launches = staging, store, number, span, launches
+        self._staged, self._timeline = staging.devices[number], store.device(number)
+        self._has_steps = bool(len(store.marks) or len(self._staged.marks) or self._staged.steps_are_stated)
+        self._arrows, self._descriptions = Table(store.spool, _ARROW_END), Table(store.spool, TASK)
+        self._executions = Table(store.spool, TASK)
+        self._executions_from = NO_TIME  # the start of the last one that was needed
+        self._bad_collectives = Table(store.spool, STAGED_TASK)  # some formats stage a collective as a task too
+        self._stated_steps: dict[int, tuple[int, int]] = {}  # the extent of the rows with each step number
+        self._damaged_steps: set[int] = set()
+        self._has_bad_times = False
+
+    def publish(self) -> Iterator[None]:
+        staged, timeline = self._staged, self._timeline
+        for rows in self._sound(staged.descriptions, "kernel", is_work=False):
+            self._descriptions.append(convert(pick(rows, rows["op_type"] != 0), TASK))
+            yield
+        yield from self._follow_arrows()
+        states_bounds = self._span.first <= staged.bounds[0] < staged.bounds[1]
+        for rows in self._sound(staged.tasks, "task"):
+            tasks = convert(rows, TASK)
+            self._describe(tasks)
+            if states_bounds:
+                tasks["flags"][~flagged(tasks, TaskFlag.COMPUTE)] &= ~np.uint16(TaskFlag.BOUNDS)
+            timeline.add_tasks(tasks)
+            self._note_backlog(rows)
+            yield
+        for rows in self._sound(staged.collectives, "collective"):
+            timeline.add_collectives(convert(rows, COLLECTIVE))
+            self._note_backlog(rows)
+            yield
+        if not len(timeline.marks):
+            self._publish_marks()
+        if states_bounds:
+            self._widen_to_stated_bounds()
+        if len(staged.tasks) or len(staged.collectives):
+            timeline.recording, timeline.recorded_until = (NO_TIME, NEVER), NEVER
+            timeline.dated, timeline.steps_are_stated = staged.dated, bool(self._stated_steps)
+            if not self._stated_steps:
+                yield from blind_unexported_steps(self._staging, self._store, self._number)
+        if timeline.bounds[0] > timeline.bounds[1] and len(staged.tasks) and not self._store.call_count:
+            timeline.bounds = timeline.tasks.extent()  # it has nothing but control tasks
+        timeline.launched_until = timeline.started_until = NEVER
+
+    def _sound(self, staged: StagedRows, what: str, is_work: bool = True) -> Iterator[Array]:
+        """Batches of the rows that have no bad time. They are empty until all rows have been seen."""
+        if not len(staged):
+            return
+        order = StreamOrder(self._store, self._span, staged.dtype, self._has_steps)
+        self._executions_from = NO_TIME
+        for rows in self._staging.in_order(staged):
+            if staged is self._staged.collectives:
+                rows = self._without_bad_tasks(rows)
+            if len(rows := rows if rows.flags.writeable else rows.copy()):
+                order.add(rows, self._link(rows, staged) if is_work else np.full(len(rows), NEVER))
+            yield rows[:0]
+        is_unplaced = False
+        for rows, faults in order.judged():
+            if faults.any():
+                report(self._store, staged, what, rows, faults)
+                if is_work:
+                    is_unplaced |= self._leave_out(pick(rows, faults != Fault.NONE), faults[faults != Fault.NONE])
+                rows = _without_bad_times(rows, faults)
+            self._extend_stated_steps(rows)
+            yield rows
+        if is_unplaced and 0 < len(staged.stray_runs) < MAX_STRAY_RUNS:
+            starts, ends = np.array(staged.stray_runs).T
+            add_blind_spots(self._timeline, starts, ends, Blindness.BAD_TIME)
+        elif is_unplaced:
+            blind_everywhere(self._timeline, Blindness.BAD_TIME)
+
+    def _leave_out(self, rows: Array, faults: Array) -> bool:
+        """Marks the steps of rows that have a bad time. Returns whether there are some that give no hint of theirs."""
+        timeline, self._has_bad_times = self._timeline, True
+        is_launched, is_in_step = rows["launch"] != NO_TIME, (rows["step"] >= 0) & self._staged.steps_are_stated
+        if rows.dtype == STAGED_TASK:
+            self._bad_collectives.append(pick(rows, flagged(rows, TaskFlag.COLLECTIVE) & (faults != Fault.BAD_LAUNCH)))
+        lost = convert(pick(rows, is_launched & (faults != Fault.BAD_LAUNCH)), TASK)
+        lost["start"] = lost["end"] = lost["launch"]
+        timeline.lost.append(lost)
+        self._damaged_steps.update(rows["step"][is_in_step].tolist())
+        if not self._has_steps:
+            blind_everywhere(timeline, Blindness.NEVER_ENDED if faults[0] == Fault.NO_END else Blindness.BAD_TIME)
+            return False
+        # A task that seems to start before its launch may be right, and the launch wrong.
+        has_start = (faults >= Fault.BEFORE_LAUNCH) & ~is_in_step
+        for cause, chosen in (
+            (Blindness.NEVER_ENDED, has_start & (faults == Fault.NO_END)),
+            (Blindness.BAD_TIME, has_start & (faults != Fault.NO_END)),
+        ):
+            add_blind_spots(timeline, rows["start"][chosen], rows["start"][chosen] + 2, cause)
+        return not (has_start | is_launched | is_in_step).all()
+
+    def _note_backlog(self, rows: Array) -> None:
+        """Work that was launched before recording began, as in a warm-up step, is no part of the first step."""
+        is_early = np.zeros(len(rows), bool)
+        if self._store.dialect.is_gpu and len(self._launches):
+            # CUDA numbers its calls in order, and leaves out those that it made earlier.
+            is_early = (rows["link"] > 0) & (rows["link"] < self._launches.first_link)
+        elif len(self._store.marks) and self._store.is_aligned(self._timeline):
+            is_work = flagged(rows, TaskFlag.KERNEL) if rows.dtype == STAGED_TASK else True
+            is_early = is_work & (rows["launch"] != NO_TIME) & (rows["launch"] < self._store.marks.extent()[0])
+        self._timeline.backlog_until = int(rows["end"][is_early].max(initial=self._timeline.backlog_until))
+
+    def _without_bad_tasks(self, collectives: Array) -> Array:
+        if not len(self._bad_collectives):
+            return collectives
+        is_bad = np.zeros(len(collectives), bool)
+        for tasks in self._bad_collectives.blocks():
+            is_bad |= np.isin(collectives["start"], tasks["start"]) & np.isin(collectives["end"], tasks["end"])
+        return pick(collectives, ~is_bad)
+
+    def _extend_stated_steps(self, rows: Array) -> None:
+        for step, members in groups(rows["step"]) if self._staged.steps_are_stated else ():
+            if step >= 0:
+                low, high = self._stated_steps.get(step, (NEVER, NO_TIME))
+                starts, ends = rows["start"][members], rows["end"][members]
+                self._stated_steps[step] = int(starts.min(initial=low)), int(ends.max(initial=high))
+
+    def _publish_marks(self) -> None:
+        staged = self._staged.marks
+        if self._stated_steps:
+            marks = self._stated_marks()
+            is_damaged = np.isin(marks["number"], list(self._damaged_steps))
+        else:
+            marks = join(self._staging.in_order(staged), MARK)
+            marks, is_damaged = repair_marks(self._store, self._span, staged, marks)
+        marks["index"] = np.arange(len(marks))
+        self._timeline.marks.append(marks)
+        middles = (marks["start"] + (marks["end"] - marks["start"]) // 2)[is_damaged]
+        add_blind_spots(self._timeline, middles, middles, Blindness.BAD_TIME)
+
+    def _stated_marks(self) -> Array:
+        """A step reaches from its first row to its last. The vendor's Preparing says how much earlier it began."""
+        preparing, marks = self._staging.preparing, np.zeros(len(self._stated_steps), MARK)
+        marks["number"] = list(self._stated_steps)
+        marks["start"], marks["end"] = np.array(list(self._stated_steps.values())).T
+        marks["start"] -= [preparing.get((self._number, n), preparing.get((-1, n), 0)) for n in self._stated_steps]
+        return marks.take(np.argsort(marks["start"], kind="stable"))
+
+    def _widen_to_stated_bounds(self) -> None:
+        """The vendor's Overlap Analysis repeats any bad time of its tasks."""
+        (low, high), timeline = self._staged.bounds, self._timeline
+        if not self._has_bad_times and high <= self._span.end + SAME_START_NS:
+            timeline.bounds = min(timeline.bounds[0], low), max(timeline.bounds[1], high)
+
+    def _follow_arrows(self) -> Iterator[None]:
+        staged, by_start = self._staged.arrows, self._staging.new_rows(_ARROW_END)
+        for ends in staged.batches() if self._launches.by_arrows else ():
+            ends = sound_rows(self._store, self._span, staged, "launch arrow", ends)
+            linked, launches = self._launches.find(ends["link"])
+            rows = convert(ends.take(linked), _ARROW_END)
+            rows["lane"], rows["thread"], rows["call"] = rows["thread"], launches["thread"], launches["start"]
+            by_start.add(rows)
+            # Some releases draw these to a collective's first task instead of its start.
+            self._note_arrows(pick(rows, rows["lane"] & ON_COLLECTIVES != 0))
+            yield
+        for rows in by_start.batches():
+            self._arrows.append(rows)
+            yield
+
+    def _note_arrows(self, arrows: Array) -> Array:
+        """Notes that their work was found, and gives their launches."""
+        launches = convert(arrows, STAGED_CALL)
+        launches["start"] = launches["end"] = arrows["call"]
+        self._launches.note_matches(launches, self._number, arrows["lane"])
+        return launches
+
+    def _link(self, rows: Array, staged: StagedRows) -> Array:
+        """Gives the rows their launches. Returns the end of each call, or NEVER if it does not fix the row's order."""
+        call_ends, is_task = np.full(len(rows), NEVER), staged is self._staged.tasks
+        if len(self._launches):
+            if self._launches.by_arrows:
+                linked, launches = self._find_by_arrows(rows, is_task)
+            else:
+                linked, launches = self._find_by_links(rows)
+            is_timed = launches["start"] != NO_TIME
+            untimed = rows["start"][linked[~is_timed]]
+            add_blind_spots(self._timeline, untimed, untimed + 2, Blindness.BAD_TIME)
+            linked, launches = linked[is_timed], pick(launches, is_timed)
+            rows["launch"][linked] = rows["call"][linked] = launches["start"]
+            rows["thread"][linked], call_ends[linked] = launches["thread"], launches["end"]
+            rows["flags"][linked] |= TaskFlag.LINKED
+        if is_task:
+            is_execution = map_distinct(lambda name: self._store.strings[name] == "MODEL_EXECUTE", bool, rows["name"])
+            executions = pick(rows, is_execution)
+            self._executions.append(convert(pick(executions, self._span.faults(executions) == Fault.NONE), TASK))
+        self._follow_replays(rows)
+        call_ends[rows["model"] != UNSET] = NEVER
+        return call_ends
+
+    def _find_by_links(self, rows: Array) -> tuple[Array, Array]:
+        linked, launches = self._launches.find(rows["link"])
+        self._launches.note_matches(launches, self._number, rows["stream"][linked])
+        return linked, launches
+
+    def _find_by_arrows(self, rows: Array, is_task: bool) -> tuple[Array, Array]:
+        lanes = rows["stream"] if is_task else rows["stream"] | np.uint32(ON_COLLECTIVES)
+        starts = rows["start"].clip(min=0)
+        arrows = self._arrows.between(int(starts[0]) - ARROW_REACH_NS, int(starts[-1]) + ARROW_REACH_NS)
+        found = nearest_start(arrows["lane"], arrows["start"], lanes, starts, 0)
+        linked = np.flatnonzero(found >= 0)
+        launches = self._note_arrows(arrows.take(found[linked]))
+        others = pick(arrows, ~np.isin(np.arange(len(arrows)), found))
+        self._note_arrows(
+            pick(others, nearest_start(lanes, starts, others["lane"], others["start"], ARROW_REACH_NS) >= 0)
+        )
+        # The arrow of a copy or an event starts in an outer call, which may have launched kernels first.
+        is_exact = (flagged(rows, TaskFlag.KERNEL)[linked] | (not is_task)) & self._staging.arrows_are_launches
+        launches["end"] = np.where(is_exact, launches["end"], NEVER)
+        return linked, launches
+
+    def _describe(self, tasks: Array) -> None:
+        if not (len(self._descriptions) and len(tasks)):
+            return
+        low, high = int(tasks["start"][0]), int(tasks["start"][-1])
+        known = self._descriptions.between(low - SAME_START_NS, high + SAME_START_NS)
+        kernels = np.flatnonzero(flagged(tasks, TaskFlag.KERNEL))
+        found = same_start(known, tasks.take(kernels))
+        for column in ("op_type", "type", "detail"):
+            tasks[column][kernels[found >= 0]] = known[column][found[found >= 0]]
+
+    def _follow_replays(self, rows: Array) -> None:
+        """A graph's tasks are linked to the calls that built it, but it is each execution that asks for them."""
+        in_graph = np.flatnonzero(rows["model"] != UNSET)
+        if not (len(in_graph) and len(self._executions)):
+            return
+        starts = rows["start"][in_graph]
+        executions = self._executions.between(self._executions_from, int(starts[-1]))
+        found = executions["start"].searchsorted(starts, "right") - 1
+        self._executions_from = int(executions["start"].max(initial=self._executions_from))
+        in_graph, executions = in_graph[found >= 0], executions.take(found[found >= 0])
+        for column in ("launch", "call", "thread"):
+            rows[column][in_graph] = executions[column]
+        rows["flags"][in_graph] = (
+            rows["flags"][in_graph] & ~np.uint16(TaskFlag.LINKED) | executions["flags"] & TaskFlag.LINKED
+        )
+
+
+def _without_bad_times(rows: Array, faults: Array) -> Array:
+    """A row whose launch has the bad time stays, without that launch."""
+    rows, has_bad_launch = rows.copy(), faults == Fault.BAD_LAUNCH
+    rows["launch"][has_bad_launch] = rows["call"][has_bad_launch] = NO_TIME
+    rows["flags"][has_bad_launch] &= ~np.uint16(TaskFlag.LINKED)
+    return pick(rows, (faults == Fault.NONE) | has_bad_launch)
