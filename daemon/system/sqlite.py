@@ -88,7 +88,6 @@ class Database:
         log.info("%s has been written anew", self._path)
 
     def _open(self) -> sqlite3.Connection:
-        had_log = _size(Path(f"{self._path}-wal")) > 0
         try:
             connection = self._prepared(_connect(self._path))
             self._file = self._path.stat()
@@ -98,19 +97,24 @@ class Database:
             # A folder is also missing if there was no space to make it.
             if not (is_full or isinstance(error, FileNotFoundError)):
                 raise
-            # The copy in memory would lack the commits that are only in the log.
-            if had_log:
-                raise StateError(f"the state cannot be opened: {describe(error)}", self._path) from None
-            return self._open_in_memory(error)
+            log.warning("%s cannot be written for now: %s", self._path, describe(error))
+        return self._prepared(self._copy_to_memory())
 
-    def _open_in_memory(self, cause: Exception) -> sqlite3.Connection:
-        """Starts from a copy of the file, if there is one."""
+    def _copy_to_memory(self) -> sqlite3.Connection:
         connection = sqlite3.connect(":memory:", check_same_thread=False)
-        if _size(self._path):
-            with closing(sqlite3.connect(f"{self._path.as_uri()}?immutable=1", uri=True)) as file:
+        if not _size(self._path):
+            return connection
+        try:
+            if _size(Path(f"{self._path}-wal")):
+                file = _connect(self._path)
+            else:
+                # This makes no file beside it, but would skip the commits in a log.
+                file = sqlite3.connect(f"{self._path.as_uri()}?immutable=1", uri=True)
+            with closing(file):
                 file.backup(connection)
-        log.warning("%s cannot be written for now: %s", self._path, describe(cause))
-        return self._prepared(connection)
+        except sqlite3.OperationalError as error:
+            raise StateError(f"the state cannot be opened: {error}", self._path) from None
+        return connection
 
     def _prepared(self, connection: sqlite3.Connection) -> sqlite3.Connection:
         format = self._format

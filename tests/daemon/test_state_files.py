@@ -58,6 +58,11 @@ def add(number):
     with database as connection:
         connection.execute("INSERT INTO numbers VALUES (?)", (number,))
 
+def migrate(connection):
+    with connection:
+        connection.execute("UPDATE numbers SET n = 10 * n")
+        connection.execute("CREATE TABLE more AS SELECT zeroblob(100000)")
+
 disk, before, lacks = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 arguments = disk / "db", Format(1, "CREATE TABLE numbers (n);", "")
 if before != "absent" and not (child := os.fork()):
@@ -72,7 +77,7 @@ try:
     for number in range(1000):
         (disk / f"filler{number}").write_bytes(bytes(1 << 20) if lacks == "bytes" else b"")
 except OSError:
-    database = Database(*arguments)
+    database = Database(*arguments, migrate if sys.argv[4] == "True" else lambda _: None)
 try:
     add(2)
 except sqlite3.Error:
@@ -86,18 +91,20 @@ print(*(number for (number,) in Database(*arguments).execute("SELECT n FROM numb
 
 
 @pytest.mark.parametrize(
-    ("before", "lacks", "printed"),
+    ("before", "lacks", "migrates", "printed"),
     [
-        ("absent", "bytes", "refused\n3\n"),
-        ("closed", "bytes", "refused\n1 3\n"),
-        ("killed", "bytes", "refused\n1 3\n"),
-        ("absent", "inodes", "refused\n3\n"),
-        ("closed", "inodes", "refused\n1 3\n"),
+        ("absent", "bytes", False, "refused\n3\n"),
+        ("closed", "bytes", False, "refused\n1 3\n"),
+        ("killed", "bytes", False, "refused\n1 3\n"),
+        ("closed", "bytes", True, "refused\n10 3\n"),
+        ("killed", "bytes", True, "refused\n10 3\n"),
+        ("absent", "inodes", False, "refused\n3\n"),
+        ("closed", "inodes", False, "refused\n1 3\n"),
     ],
 )
-def test_a_database_opens_on_a_full_disk_and_keeps_what_it_had(before, lacks, printed, tmp_path):
+def test_a_database_opens_on_a_full_disk_and_keeps_what_it_had(before, lacks, migrates, printed, tmp_path):
     command = [*on_small_disk(tmp_path, 2, files=50), sys.executable, "-c", FULL_DISK, tmp_path, before, lacks]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([*command, str(migrates)], capture_output=True, text=True, timeout=300)
     assert done.stdout == printed, done.stderr
 
 
