@@ -69,7 +69,7 @@ class Ledger(msgspec.Struct, dict=True):
     def is_from_other_marks(self, step: Step) -> bool:
         """Another source of marks cuts the same time into other steps, and numbers them in its own way."""
         own = self.devices.get(_key(step.device))
-        return own is not None and own.marks is not None and own.marks != _marks(step)
+        return own is not None and own.marks is not None and own.marks != step.marks
 
     def announce(self, step: Step) -> bool:
         """Returns whether the step is new."""
@@ -79,7 +79,7 @@ class Ledger(msgspec.Struct, dict=True):
         related = self.devices.values() if step.device is None else [own, self.devices.get(_HOST, own)]
         if self.is_from_other_marks(step) or step.step <= max(each.announced_before for each in related):
             return False
-        own.last_step, own.marks, own.is_following = max(own.last_step, step.step), _marks(step), True
+        own.last_step, own.marks, own.is_following = max(own.last_step, step.step), step.marks, True
         own.unsettled.add(step.step)
         return True
 
@@ -138,10 +138,6 @@ class Ledger(msgspec.Struct, dict=True):
 
 def _key(device: int | None) -> int:
     return _HOST if device is None else device
-
-
-def _marks(step: Step) -> str | None:
-    return getattr(step, "marks", None)
 
 
 def _raise_counters(series: Series, own: _Device, totals: dict[str, int]) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # A late file may yet complete an incomplete step. NFS hides a file's growth for up to 60 s.
 HOLD_SECONDS = 90
 MAX_HELD_STEPS, MAX_HELD_BYTES = 10_000, 32 << 20  # Beyond these, the oldest are taken as they are.
-_MAY_BE_LATE = Damage.MISSING_SLICE, Damage.MISSING_FILE, Damage.TORN_TAIL
+_MAY_BE_LATE = Damage.MISSING_SLICE, Damage.MISSING_FILE, Damage.MISSING_RECORDS, Damage.TORN_TAIL, Damage.UNREADABLE
 STEPS_PER_LOCK = 16  # A scrape waits for no more steps than these.
 
 

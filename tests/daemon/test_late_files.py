@@ -160,3 +160,14 @@ def test_a_file_that_comes_after_the_end_adds_its_time_and_kernels(counters):
     assert counters.total("steps_total") == len(steps)
     assert counters.total("kernels_total") == sum(step.kernels for step in steps)
     assert round(counters.total("step_phase_seconds_total") * 1e9) == sum(step.duration_ns for step in steps)
+
+
+def test_time_that_was_counted_by_one_source_of_marks_is_not_counted_again_by_another(counters):
+    by_device = replace(JOB, marks="device", framework="none", steps=4)
+    first = counters.follow(write_files(counters.root / "run/a/PROF_1", files_of(simulated(by_device)[0]))).finish()
+    before = counters.total("steps_total"), counters.total("step_phase_seconds_total", phase="compute")
+    files = files_of(simulated(replace(JOB, steps=4))[0])
+    ledger = first.stored_ledger
+    ledger.devices[0].last_step = 1  # Two sources need not number the steps alike.
+    counters.follow(write_files(counters.root / "run" / NAME, files), ledger).finish()
+    assert (counters.total("steps_total"), counters.total("step_phase_seconds_total", phase="compute")) == before
