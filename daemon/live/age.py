@@ -4,10 +4,14 @@ The capture's own clock decides, because copying and unpacking set its files' ti
 the records have no date.
 """
 
+from datetime import UTC, datetime
+
+from ..discovery.names import window_order
 from ..reading.updates import CaptureUpdate
 
 # Alerts on spikes and damage last this long. It is also how far the clock of a shared file system's writer may be off.
 RECENT_SECONDS = 15 * 60
+NAME_MARGIN_SECONDS = 86_400  # The time in a name may be in any time zone.
 
 
 def own_times(update: CaptureUpdate, now: float) -> tuple[float, float]:
@@ -19,6 +23,17 @@ def own_times(update: CaptureUpdate, now: float) -> tuple[float, float]:
         return 0, 0
     written_at = update.modified_at or update.changed_at
     return written_at, written_at
+
+
+def is_old_by_name(update: CaptureUpdate, seen_at: float) -> bool:
+    """Whether a capture without dated records turned up long after the time that the profiler put into its name."""
+    if update.started_at:
+        return False
+    try:
+        named_at = datetime.strptime(window_order(update.source)[0][:14], "%Y%m%d%H%M%S").replace(tzinfo=UTC)
+    except ValueError:
+        return False
+    return named_at.timestamp() < seen_at - NAME_MARGIN_SECONDS
 
 
 def is_recent(time: float, now: float) -> bool:

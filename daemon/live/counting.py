@@ -56,6 +56,10 @@ class Counting:
         """Nothing has been read so far that is newer than the daemon."""
         return bool(self._old_bytes) and (self._is_first_pass or self._bytes <= self._old_bytes)
 
+    @property
+    def _is_backlog(self) -> bool:
+        return self.is_old or self._window.is_late_copy
+
     def begin_reading(self) -> None:
         self._records, self._bytes, self._lacking_since = Counter(), 0, {}
         self._drop_held()
@@ -132,7 +136,7 @@ class Counting:
                     self.on_change()
 
     def _is_old_step(self, update: CaptureUpdate, finished: Finished) -> bool:
-        if self.is_old or (finished.links and finished.links.start < self._old_until):
+        if self._is_backlog or (finished.links and finished.links.start < self._old_until):
             return True
         end = end_of(finished.step, update.modified_at)
         return not is_recent_step(end, self._window.job.latest_at, self.ledger.seen_at, self._clock.time())
@@ -205,7 +209,7 @@ class Counting:
             ledger.skipped_bytes = new_skips + Counter(ledger.skipped_bytes)
             if new_errors or new_skips:
                 self.on_change()
-        is_news = not self.is_old and is_recent(self._window.job.latest_at or update.modified_at or now, now)
+        is_news = not self._is_backlog and is_recent(self._window.job.latest_at or update.modified_at or now, now)
         for problem in problems if new_errors else ():
             if self._is_new_message(f"{text_of(problem.file)}: {problem.damage}"):
                 log.warning("%s/%s", update.source.folder, problem)

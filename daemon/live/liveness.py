@@ -40,10 +40,10 @@ def _is_out_of_sight(tenure: Tenure, clock: Clock) -> bool:
     """Whether a silent job may be writing where the daemon cannot look."""
     if tenure.folder is None or clock.monotonic() - tenure.checked_at < FOLDER_CHECK_SECONDS:
         return False
+    tenure.checked_at = clock.monotonic()
     state = tenure.series.activity.state_by_files(clock.time())
     if state not in (RunState.HUNG, RunState.KILLED, RunState.OVERDUE):
         return False
-    tenure.checked_at = clock.monotonic()
     try:
         os.scandir(tenure.folder.parent if state == RunState.OVERDUE else tenure.folder).close()
     except FileNotFoundError:

@@ -30,6 +30,7 @@ class Job(msgspec.Struct, frozen=True):
     first_at: float = 0
     latest_at: float = 0
     candidates: tuple[Process, ...] = ()  # It is one of these processes of this host.
+    window: float = 0  # When the daemon first saw the first of those captures.
 
     def has_pid_of(self, other: "Job") -> bool:
         is_same_host = self.hostname == other.hostname or not (self.hostname and other.hostname)
@@ -61,14 +62,12 @@ class Tenure:
         self.rivals: list[Job] = []  # They are known to be other jobs.
         self.touched_at = 0.0  # Monotonic seconds.
         self.folder: Path | None = None  # Of the owner's latest capture.
-        self.checked_at = 0.0  # When that was last found to be readable, in monotonic seconds.
+        self.checked_at = 0.0  # When that folder was last checked, in monotonic seconds.
         self.cpu_sample: tuple[float, float] | None = None  # Monotonic seconds, and the process's CPU seconds then.
 
     def is_owned_by(self, job: Job) -> bool:
-        """A capture without a pid is known by its start."""
-        if job.pid is None:
-            return self.job.pid is None and self.job.first_at == job.first_at
-        return self.job.has_pid_of(job)
+        """Without a pid, each capture is a job of its own."""
+        return self.job.window == job.window if self.job.pid is None else self.job.has_pid_of(job)
 
     def is_taken(self, job: Job, now: float) -> bool:
         """Whether the owner is another job, and not an earlier or later start of this one."""
@@ -108,11 +107,18 @@ class Tenure:
         """Take in a window of the owner's pid."""
         own = self.job
         is_new_process = job.candidates and own.candidates and not set(job.candidates) & set(own.candidates)
-        if is_new_process or 0 < own.latest_at < job.first_at - SAME_PID_SECONDS:
+        if own.window == job.window and (own.pid, own.first_at) != (job.pid, job.first_at):
+            self.job = job  # More of its first capture has been read, such as its clock.
+        elif is_new_process or 0 < own.latest_at < job.first_at - SAME_PID_SECONDS:
             self.hand_over(job, now)
         elif job.latest_at >= own.latest_at or job.candidates:
-            first_at, latest_at = own.first_at or job.first_at, max(own.latest_at, job.latest_at)
-            self.job = Job(own.pid, own.hostname or job.hostname, first_at, latest_at, job.candidates or own.candidates)
+            self.job = msgspec.structs.replace(
+                own,
+                hostname=own.hostname or job.hostname,
+                first_at=own.first_at or job.first_at,
+                latest_at=max(own.latest_at, job.latest_at),
+                candidates=job.candidates or own.candidates,
+            )
 
 
 def suffixed(wanted: Labels) -> Iterator[Labels]:

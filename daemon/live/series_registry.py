@@ -68,7 +68,8 @@ class Registry:
         return [tenure for tenure in self._all() if (tenure.wanted.run, tenure.job.pid) == (run, pid)]
 
     def changed(self, tenure: Tenure) -> None:
-        self._changed[tenure.series.labels] = tenure
+        if self.series.get(tenure.series.labels) is tenure.series:
+            self._changed[tenure.series.labels] = tenure
 
     def drop(self, tenure: Tenure) -> None:
         labels = tenure.series.labels

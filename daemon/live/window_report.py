@@ -5,15 +5,18 @@ from math import inf
 from pathlib import Path
 
 from ...exporters.series.series import Series
+from ...stream.formats.framework.reader import FORMATS as FRAMEWORK_FORMATS
+from ...stream.formats.msprof.reader import FORMATS as MSPROF_FORMATS
 from ..discovery.names import CaptureName
 from ..reading.updates import CaptureUpdate
 from ..system.processes import are_running
-from .age import RECENT_SECONDS, is_recent, own_times
+from .age import RECENT_SECONDS, is_old_by_name, is_recent, own_times
 from .counted_steps import Ledger
 from .liveness import CATCH_UP_SECONDS
 from .series_owners import Job, Tenure
 from .series_registry import Registry
 
+_RAW_FORMATS = {*FRAMEWORK_FORMATS, *MSPROF_FORMATS}
 LONGEST_HANG_SECONDS = 6 * 3600  # The alert for a silent run ends then, so no process is sought for an older window.
 
 
@@ -26,6 +29,7 @@ class WindowReport:
 
     def __init__(self, registry: Registry, ledger: Ledger) -> None:
         self.job = Job()
+        self.is_late_copy = False  # Its records have no date and its files are new, but its name shows that it is old.
         self._registry, self._ledger = registry, ledger
         self._tenures: dict[int | None, Tenure] = {}
         self._folder: Path | None = None
@@ -44,6 +48,9 @@ class WindowReport:
         now = self._registry.clock.time()
         self._folder = update.source.folder
         self._identify_job(update, now)
+        if not self._ledger.seen_at and not is_old:
+            self.is_late_copy = is_old_by_name(update, now)
+        self.is_late_copy &= not (update.started_at or self.job.candidates)
         has_grown = self._note_growth(update, is_old, now)
         if update.devices and None not in update.devices:
             self._drop_placeholder(update)
@@ -63,8 +70,10 @@ class WindowReport:
 
     def report_unreadable(self, named: CaptureName | None) -> None:
         """A window that failed before its labels were known still excuses the silence of its process."""
+        if self._ledger.has_ended:
+            return
         self._unread = [tenure for tenure in self._tenures.values() if self._is_latest_window(tenure)]
-        if named and named.pid and not (self._tenures or self._ledger.has_ended):
+        if named and named.pid and not self._tenures:
             self._unread = self._registry.of_process(named.run, named.pid)
         for tenure in self._unread:
             tenure.series.activity.unread_until = inf
@@ -93,7 +102,7 @@ class WindowReport:
             # A process that has just died is found no more.
             if found or not may_run or are_running(candidates):
                 candidates = found
-        self.job = Job(update.pid, update.hostname, first_at, latest_at, candidates)
+        self.job = Job(update.pid, update.hostname, first_at, latest_at, candidates, self._ledger.seen_at or now)
 
     def _note_growth(self, update: CaptureUpdate, is_old: bool, now: float) -> bool:
         ledger = self._ledger
@@ -122,14 +131,14 @@ class WindowReport:
             self._registry.changed(tenure)
         if not self._is_latest_window(tenure):
             return
-        tenure.folder = update.source.folder
+        tenure.folder, tenure.touched_at = update.source.folder, self._registry.clock.monotonic()
         if update.is_unreadable:
             activity.unread_until = inf
         else:
             activity.unread_until = 0 if update.is_caught_up else now + CATCH_UP_SECONDS
         if not self._grew_at:
             return
-        activity.saw(self._ledger.seen_at, self._grew_at, not update.has_ended, any(update.records.values()))
+        activity.saw(self._ledger.seen_at, self._grew_at, _is_open(update), any(update.records.values()))
         progress = activity.progress
         progress.planned_windows = update.planned_windows or progress.planned_windows
         if not progress.is_running:
@@ -137,6 +146,7 @@ class WindowReport:
         # In the middle of a long backlog, the latest record has not been read yet.
         if update.is_caught_up and (job.latest_at or job.candidates):
             is_fresh = is_recent(job.latest_at, now) and (progress.was_live or not is_old)
+            is_fresh &= not (self.is_late_copy and progress.is_open)
             progress.was_live = is_fresh or bool(job.candidates)
 
     def _is_latest_window(self, tenure: Tenure) -> bool:
@@ -164,6 +174,13 @@ class WindowReport:
         elif tenure.series.activity.progress.window == self._ledger.seen_at and tenure.series.activity.progress.is_open:
             tenure.series.activity.lose_window()
             self._registry.changed(tenure)
+
+
+def _is_open(update: CaptureUpdate) -> bool:
+    """An export is made after its window. If it is cut short, that is damage and no sign of a hang."""
+    formats = {name for name, count in update.records.items() if count}
+    is_export = update.source.file or (formats and formats.isdisjoint(_RAW_FORMATS))
+    return not (update.has_ended or is_export)
 
 
 def _is_gone(folder: Path | None) -> bool:

@@ -1,10 +1,13 @@
 """Run states are true, only recent events alert, and each job has its own series."""
 
+import json
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
@@ -51,7 +54,8 @@ def job_at(counters, age=0, **settings):
 
 
 def folder_of(counters, pid, run="run"):
-    return counters.root / run / f"node0_{pid}_{int(counters.clock.now * 1e7)}_ascend_ms"
+    stamp = datetime.fromtimestamp(counters.clock.now, UTC).strftime("%Y%m%d%H%M%S%f")[:17]
+    return counters.root / run / f"node0_{pid}_{stamp}_ascend_ms"
 
 
 def window(counters, pid=NOBODY, age=0, repeat=0, **settings):
@@ -121,6 +125,15 @@ def test_a_copy_of_a_dead_job_is_neither_hung_nor_the_work_of_a_newer_process(co
     counters.wait(10 * MINUTE)
     assert counters.state == "unknown"
     assert_no_alert(counters)
+
+
+@pytest.mark.parametrize(("age", "state"), [(0, "hung"), (3 * DAY, "unknown")])
+def test_records_without_a_date_are_as_old_as_their_folders_name(counters, age, state):
+    name, stamp = "FRAMEWORK/mindspore.op_range", time.strftime("%Y%m%d%H%M%S", time.gmtime(counters.clock.now - age))
+    folder = counters.root / "run" / f"node0_{NOBODY}_{stamp}000_ascend_ms"
+    counters.follow(write_files(folder, {name: halves(job_at(counters, **LONG))[0][name]})).poll()
+    counters.wait(6 * MINUTE)
+    assert counters.state == state
 
 
 def test_an_archive_does_not_disturb_the_live_job_of_its_run(counters):
@@ -211,7 +224,7 @@ def test_a_late_window_is_overdue_only_while_the_process_lives(counters, start):
 
 @pytest.mark.parametrize(
     ("repeat", "is_busy", "state"),
-    [(3, False, "overdue"), (9, True, "overdue")],
+    [(3, True, "finished"), (3, False, "overdue"), (9, True, "overdue")],
 )
 def test_a_job_that_trains_on_after_its_last_planned_window_is_not_overdue(counters, start, repeat, is_busy, state):
     windows(counters, 3, start().pid, repeat=repeat)
@@ -238,6 +251,36 @@ def test_a_job_that_cannot_be_read_is_not_hung(counters):
     assert counters.state == "unknown"
     follower.poll()
     assert counters.state == "hung"
+
+
+def test_an_export_that_is_cut_short_is_no_hang(counters):
+    start_us = int(counters.clock.now * 1e6)
+    events = [
+        {
+            "ph": "X",
+            "cat": "user_annotation",
+            "name": f"ProfilerStep#{n}",
+            "pid": 1,
+            "tid": 1,
+            "ts": start_us + 10 * n,
+            "dur": 10,
+        }
+        for n in range(9)
+    ]
+    write_files(counters.root / "run", {"w.pt.trace.json": json.dumps({"traceEvents": events}).encode()[:-40]})
+    counters.follow(counters.root / "run").finish()
+    counters.wait(10 * MINUTE)
+    assert counters.state == "between_windows"
+
+
+def test_a_capture_without_a_pid_or_a_date_keeps_its_series_across_a_restart(counters):
+    first, rest, _ = halves(job_at(counters, **LONG))
+    name, folder = "FRAMEWORK/mindspore.op_range", counters.root / "run/unnamed"
+    follower = counters.follow(write_files(folder, {name: first[name]})).poll()
+    counters.wait(1)
+    counters.restart()
+    counters.follow(write_files(folder, {name: rest[name]}), follower.stored_ledger).finish()
+    assert counters.by_worker("steps_total") == {"": 12}
 
 
 def test_a_copy_in_another_run_makes_no_series(counters):
