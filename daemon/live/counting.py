@@ -67,7 +67,9 @@ class Counting:
 
     def use_ledger(self, ledger: Ledger) -> None:
         """The capture has turned out to be a known one. Nothing may have been counted in the ledger that it had."""
-        self.end_reading()
+        with self._registry.lock:
+            self._window.withdraw()
+        self._drop_held()
         self.ledger, self._window = ledger, WindowReport(self._registry, ledger)
         ledger.begin_reading()
 

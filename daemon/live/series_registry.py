@@ -73,6 +73,8 @@ class Registry:
 
     def drop(self, tenure: Tenure) -> None:
         labels = tenure.series.labels
+        if self.series.get(labels) is not tenure.series:
+            return
         with self.lock:
             del self.series[labels]
             self._tenures[tenure.wanted].remove(tenure)

@@ -1,9 +1,11 @@
 """Tells a capture's series whose they are, and what the job is doing."""
 
 import os
+from copy import copy
 from math import inf
 from pathlib import Path
 
+from ...exporters.series.run_state import Progress
 from ...exporters.series.series import Series
 from ...stream.formats.framework.reader import FORMATS as FRAMEWORK_FORMATS
 from ...stream.formats.msprof.reader import FORMATS as MSPROF_FORMATS
@@ -32,6 +34,7 @@ class WindowReport:
         self.is_late_copy = False  # Its records have no date and its files are new, but its name shows that it is old.
         self._registry, self._ledger = registry, ledger
         self._tenures: dict[int | None, Tenure] = {}
+        self._before: dict[Tenure, Progress] = {}  # What each series knew before this window.
         self._folder: Path | None = None
         self._sought: tuple[object, ...] = ()
         self._grew_at = 0.0  # It is 0 once the series know of the growth.
@@ -84,7 +87,17 @@ class WindowReport:
             if self._is_latest_window(tenure) and activity.progress.is_open and _is_gone(self._folder):
                 activity.lose_window()
                 self._registry.changed(tenure)
-        self._tenures = {}  # A series that is forgotten must be freed.
+        self._tenures, self._before = {}, {}  # A series that is forgotten must be freed.
+
+    def withdraw(self) -> None:
+        """Undo the reports. What seemed to be a new window is a copy of a known one."""
+        for tenure, progress in self._before.items():
+            if tenure.series.activity.progress.window == self._ledger.seen_at:
+                tenure.series.activity.progress = progress
+                self._registry.changed(tenure)
+        for tenure in self._tenures.values():
+            if tenure.job.window == self._ledger.seen_at and not tenure.series.steps:
+                self._registry.drop(tenure)
 
     def _identify_job(self, update: CaptureUpdate, now: float) -> None:
         first_at, latest_at = own_times(update, now)
@@ -136,9 +149,15 @@ class WindowReport:
             activity.unread_until = inf
         else:
             activity.unread_until = 0 if update.is_caught_up else now + CATCH_UP_SECONDS
+        has_records = any(update.records.values())
         if not self._grew_at:
+            # Bytes may be decoded later than they are read, for example while their clock is awaited.
+            if has_records and not activity.progress.has_records:
+                activity.progress.has_records = True
+                self._registry.changed(tenure)
             return
-        activity.saw(self._ledger.seen_at, self._grew_at, _is_open(update), any(update.records.values()))
+        self._before.setdefault(tenure, copy(activity.progress))
+        activity.saw(self._ledger.seen_at, self._grew_at, _is_open(update), has_records)
         progress = activity.progress
         progress.planned_windows = update.planned_windows or progress.planned_windows
         if not progress.is_running:
@@ -167,7 +186,7 @@ class WindowReport:
     def _drop_placeholder(self, update: CaptureUpdate) -> None:
         """A capture seems to be the host's alone until its devices are known."""
         tenure = self._tenures.pop(None, None) or self._registry.owned_by(update.labels(None), self.job)
-        if tenure is None or self._registry.series.get(tenure.series.labels) is not tenure.series:
+        if tenure is None:
             return
         if not tenure.series.steps and tenure.job.pid == self.job.pid:
             self._registry.drop(tenure)

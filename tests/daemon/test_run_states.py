@@ -131,8 +131,9 @@ def test_a_copy_of_a_dead_job_is_neither_hung_nor_the_work_of_a_newer_process(co
 def test_records_without_a_date_are_as_old_as_their_folders_name(counters, age, state):
     name, stamp = "FRAMEWORK/mindspore.op_range", time.strftime("%Y%m%d%H%M%S", time.gmtime(counters.clock.now - age))
     folder = counters.root / "run" / f"node0_{NOBODY}_{stamp}000_ascend_ms"
-    counters.follow(write_files(folder, {name: halves(job_at(counters, **LONG))[0][name]})).poll()
+    follower = counters.follow(write_files(folder, {name: halves(job_at(counters, **LONG))[0][name]})).poll()
     counters.wait(6 * MINUTE)
+    follower.poll()
     assert counters.state == state
 
 
