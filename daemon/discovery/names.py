@@ -72,6 +72,20 @@ def has_successor(folder: Path) -> bool:
     return latest.get((own["worker"], own["pid"]), "") > own["stamp"]
 
 
+def predecessor(folder: Path) -> Path | None:
+    """The window that the same process began before this one, if it is in the same folder."""
+    own = _CAPTURE.fullmatch(folder.name)
+    if not (own and own["pid"]):
+        return None
+    prefix = folder.name[: own.start("stamp")]
+    try:
+        earlier = [name for name in os.listdir(folder.parent) if name.startswith(prefix) and name < folder.name]
+    except OSError:
+        return None
+    latest = next(filter(_CAPTURE.fullmatch, sorted(earlier, reverse=True)), None)
+    return folder.with_name(latest) if latest else None
+
+
 @lru_cache(16)
 def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], str]:
     """The time in the name of each process's last window. `as_of` only keeps the cache fresh."""

@@ -150,9 +150,9 @@ class Scheduler:
         self._read_in_window_order()
         is_behind = self._is_busy(Lane.LIVE)
         if self._writing and (not is_behind or self._clock.monotonic() > self._written_at + WRITING_SECONDS):
-            # The first large one and the first small one, so that short windows do not pile up behind a large trace.
-            for capture in {is_large: each for each, is_large in reversed(self._writing.items())}.values():
-                self._give_turn(capture)
+            # Each size has its own turn, so that short windows do not pile up behind a large trace.
+            for is_large in (False, True):
+                self._write_in_order([capture for capture, own in self._writing.items() if own == is_large])
             self._written_at = self._clock.monotonic()
 
     def _lane_of(self, capture: Capture) -> Lane:
@@ -224,6 +224,13 @@ class Scheduler:
             is_due = capture.idle_seconds < OVERTAKE_SECONDS or reading.is_in_turn
             if capture.named.pid and capture.state is State.OPEN and is_due:
                 still_open.add(capture.named)
+
+    def _write_in_order(self, captures: list[Capture]) -> None:
+        until = self._clock.monotonic() + TURN_SECONDS
+        for capture in captures:
+            self._give_turn(capture)
+            if self._clock.monotonic() > until:
+                return
 
     def _give_turn(self, capture: Capture) -> None:
         until = self._clock.monotonic() + TURN_SECONDS

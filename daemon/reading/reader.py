@@ -1,5 +1,6 @@
 """One pass over a capture, from its first byte: its files, fed to an engine. The daemon and `analyze` share it."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,11 +13,12 @@ from ...exporters.series.labels import Labels, RankInfo
 from ...stream.columns.rows import NEVER, SECOND
 from ...stream.columns.scratch import Discarded
 from ...stream.engine import Engine, Progress, Settings
+from ...stream.formats.common.documents import MAX_DOCUMENT_BYTES
 from ...stream.notes import notes
 from ...stream.results import Finished, Step, Tally
 from ...stream.store.problems import Damage, Problem
 from ..config import Config
-from ..discovery.names import has_successor, named
+from ..discovery.names import has_successor, named, predecessor
 from ..discovery.paths import rank_in_path
 from ..discovery.sources import Source
 from ..system.clock import SYSTEM_CLOCK, Clock
@@ -32,6 +34,7 @@ from .updates import CaptureUpdate
 from .whole_files import access
 
 _LEVEL = re.compile(rb'"prof(?:L|_l)evel"\s*:\s*"l([0-9])"')
+_METADATA = "profiler_metadata.json"
 _SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
 
 
@@ -82,6 +85,7 @@ class Reading:
         self.had_op_range_at_first: bool | None = None
         self._opened_at = clock.time()
         self._unreadable: set[str] = set()
+        self._assume_earlier_metadata()
 
     def close(self) -> None:
         self.tail.close()
@@ -320,7 +324,7 @@ class Reading:
             records=dict(store.records),
             decode_errors=dict(store.problems.by_format),
             skipped_bytes=dict(store.problems.skipped_bytes),
-            problems=store.problems.listed() if is_caught_up else [],
+            problems=self.problems() if is_final or (is_caught_up and not self._is_finishing) else [],
             is_unreadable=bool(self.tail.errors),
         )
 
@@ -383,6 +387,14 @@ class Reading:
     def is_outranked(self, name: str) -> bool:
         """Whether this file is still there, but a richer form has what it holds."""
         return name in self.tail.files and self._is_own(name) and not self._belongs(name)
+
+    def _assume_earlier_metadata(self) -> None:
+        """torch_npu names its parallel groups only when a window stops, but they are those of the window before."""
+        if self.named.framework != "torch_npu" or os.path.lexists(self.source.folder / _METADATA):
+            return
+        if earlier := predecessor(self.source.folder):
+            with suppress(OSError):
+                self.engine.framework.assume_metadata(head_of(earlier / _METADATA, MAX_DOCUMENT_BYTES))
 
     def _belongs(self, name: str) -> bool:
         return self.engine.imports.wants(name) if self.tail.files[name].is_import else self._is_own(name)

@@ -48,7 +48,7 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
     records: dict[str, int]  # These three are by format.
     decode_errors: dict[str, int]
     skipped_bytes: dict[str, int]
-    problems: list[Problem]  # Only a message that is caught up lists them.
+    problems: list[Problem]  # Listed when it is caught up. Those that `finish` found wait for the final message.
     is_unreadable: bool  # Some file or folder cannot be read now, so silence says nothing about the job.
 
     def labels(self, device: int | None) -> Labels:

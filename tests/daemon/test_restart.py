@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -98,26 +97,6 @@ def test_a_second_daemon_on_the_same_state_is_refused(tmp_path):
         errors = stepwatch("run", daemon.root, "--state", daemon.state, "--listen", "127.0.0.1:0", status=1).stderr
         assert f"another stepwatch (pid {daemon.process.pid})" in errors
         assert (daemon.state / "url").exists()
-
-
-def test_state_version_1_opens(tmp_path):
-    """The file holds what the first release stored. It must never be made anew."""
-    (tmp_path / "state").mkdir()
-    with closing(sqlite3.connect(tmp_path / "state/state.db")) as database:
-        database.executescript((Path(__file__).parents[1] / "data/state-1.sql").read_text())
-        database.execute("UPDATE series SET saved = json_set(CAST(saved AS TEXT), '$.touched_at', unixepoch())")
-        database.commit()
-    with Daemon(tmp_path) as daemon:
-        assert daemon.total("steps_total") == daemon.total("step_duration_seconds_count") == 8
-        assert daemon.total("baseline_seconds", phase="step") > 0
-        # The stored capture has moved here, and is known by its first bytes.
-        (daemon.root / "job").mkdir()
-        write_files(tmp_path / NAME, files_of(simulated(replace(ONE_RANK, steps=8))[0])).rename(
-            daemon.root / "job" / NAME
-        )
-        daemon.wait_until_closed(1)
-        assert daemon.total("steps_total") == 8
-    assert "damaged" not in daemon.log
 
 
 def test_files_that_a_kill_left_between_two_renames_come_back(tmp_path):

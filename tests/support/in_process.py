@@ -86,6 +86,8 @@ class InProcessDaemon:
             self._state_file.close()
             self.service = None
 
+    close = stop
+
     def kill(self):
         """Whatever was not saved is lost."""
         self._state_file.save = lambda _: None
