@@ -65,15 +65,13 @@ def interleaved(engine: Engine, files: list[File], sizes: dict[str, int], read: 
     for entries in streams.values():
         # A .done file follows its slice, or the engine would give that up as missing.
         entries.sort(key=lambda entry: (entry[0], entry[1].name))
-        sliced.append(_SlicedStream(engine, read([file for _, file in entries])))
+        sliced.append(_SlicedStream(engine, read([file for _, file in entries]), sizes))
     unsliced = [_FrameworkStream(engine, file.name, read([file])) for file in others]
-    yield from _merge(sliced, unsliced, sizes)
+    yield from _merge(sliced, unsliced)
     yield from read(imports)
 
 
-def _merge(
-    sliced: list["_SlicedStream"], unsliced: list["_FrameworkStream"], sizes: dict[str, int]
-) -> Iterator[Chunk | float]:
+def _merge(sliced: list["_SlicedStream"], unsliced: list["_FrameworkStream"]) -> Iterator[Chunk | float]:
     round_began, round_bytes, is_recent = None, 0, False
     while True:
         sliced = [stream for stream in sliced if stream.chunk]
@@ -88,9 +86,9 @@ def _merge(
         for stream in streams:
             for chunk in stream.take_until(time):
                 round_bytes += len(chunk.data)
-                is_recent |= chunk.offset + len(chunk.data) > sizes.get(chunk.name, 0)
                 yield chunk
         # What the job wrote during this pass is not in step across files, so time stands still from there on.
+        is_recent |= any(stream.has_recent_records for stream in sliced)
         if round_bytes >= ROUND_BYTES and not is_recent:
             passed = ROUND_SECONDS if round_began is None or not sliced else (time - round_began) / SECOND
             yield min(max(passed, 0), ROUND_SECONDS)
@@ -100,9 +98,10 @@ def _merge(
 class _SlicedStream:
     """One of CANN's streams. Its records have a fixed size, so it can be cut at any time."""
 
-    def __init__(self, engine: Engine, chunks: Iterator[Chunk]) -> None:
+    def __init__(self, engine: Engine, chunks: Iterator[Chunk], sizes: dict[str, int]) -> None:
         self.chunk: Chunk | None = None
-        self._engine, self._chunks = engine, chunks
+        self.has_recent_records = False  # it has given records that were written after `sizes` was taken
+        self._engine, self._chunks, self._sizes = engine, chunks, sizes
         self._taken = 0  # bytes of the chunk
         self._offsets = self._times = _NO_RECORDS
         self._load()
@@ -122,6 +121,7 @@ class _SlicedStream:
             if end > self._taken:
                 yield Chunk(name, offset + self._taken, data[self._taken : end])
                 self._taken = end
+                self.has_recent_records |= bool(due) and offset + end > self._sizes.get(name, 0)
             if end < len(data):
                 return
             self._load()

@@ -118,6 +118,16 @@ def test_a_live_window_is_read_in_flat_memory(joins_at, tmp_path):
         read.assert_flat_and_right()
 
 
+def test_a_dictionary_that_grows_as_the_backlog_is_begun_changes_nothing(tmp_path):
+    write_job(tmp_path / "in", replace(JOB, replicas=1))
+    with closing(Read(tmp_path / "in")) as read:
+        next(progress := read.reading.read(live=True))
+        append(max(tmp_path.glob("in/*/PROF*/host/data/*hash_dic.slice_?")), b"12345:unused\n")
+        read.take(progress)
+        read.to_the_end()
+        read.assert_flat_and_right()
+
+
 def test_marks_that_land_after_their_rows_are_gone_ask_for_another_reading(tmp_path):
     write_job(tmp_path / "in", JOB)
     op_range = min(tmp_path.glob("in/*/FRAMEWORK/*op_range"))
