@@ -80,6 +80,7 @@ class Capture:
         return self.signature.bytes > 0 or bool(reading and reading.bytes_read)
 
     def set_source(self, source: Source) -> None:
+        self.shared.catalog.file(self.entry, source)
         self.source, self.order = source, window_order(source)
         self.named = named(source, self.shared.registry.config.run_of(source.folder))
 
@@ -100,6 +101,9 @@ class Capture:
         return survey(self.source, self.signature).exceeds(self.signature)
 
     def start(self) -> None:
+        source = self.source
+        if source.prof not in (None, source.folder) and not source.shared and not Source(source.key).exists():
+            self.set_source(Source(source.folder))
         self.open = OpenCapture(self)
         self.settings, self.caught_up_at = settings_of(self.shared.registry.config), self._clock.monotonic()
         self.shared.catalog.change(self.entry, Event.ADMITTED)

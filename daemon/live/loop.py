@@ -198,10 +198,10 @@ class Service:
         if _has_gained(source, known):
             # An open capture whose PROF folder was replaced is finished first. A later scan finds the new one.
             if not (capture.open and known.prof and known.prof != source.prof):
-                self._move(capture, source)
+                capture.set_source(source)
                 capture.stop(Event.CHANGED)
         elif known.prof and not source.prof and entry.state not in SCHEDULED:
-            self._move(capture, source)  # Deleting raw files is no news.
+            capture.set_source(source)  # Deleting raw files is no news.
             capture.save()
         return entry
 
@@ -242,10 +242,6 @@ class Service:
     def _attach(self, entry: Entry, source: Source, saved: SavedCapture | None) -> Capture:
         self._catalog.load(entry, capture := Capture(entry, source, self._shared, saved))
         return capture
-
-    def _move(self, capture: Capture, source: Source) -> None:
-        self._catalog.file(capture.entry, source)
-        capture.set_source(source)
 
     def _route(self, entry: Entry) -> None:
         """Hand an entry to whatever looks after its present state."""

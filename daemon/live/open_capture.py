@@ -8,6 +8,7 @@ import msgspec
 
 from ...exporters.manifest import Manifest
 from ...stream.columns.scratch import Discarded
+from ...stream.formats.file_format import Content
 from ...stream.waiting import DUE_SECONDS
 from ..reading import ending
 from ..reading.finalize import finalize
@@ -146,6 +147,10 @@ class OpenCapture:
             capture.grew_at = began if before else capture.time_of(reading.tail.changed_ns)
         capture.caught_up_at = began
         self._summarize(reading.notes(final=False))
+        if capture.idle_seconds >= ending.SETTLE_SECONDS and reading.has_export_for_lost_files():
+            capture.signature = survey(capture.source)
+            capture.grew_at = capture.time_of(capture.signature.changed_ns)
+            return self._read_again("its raw files were deleted, and an export has taken their place")
         if self._is_still():
             capture.signature, before = survey(capture.source, capture.signature), reading.bytes_read
             yield from self._count(reading.updates(reading.read(live=False, sweep=True)))
@@ -170,7 +175,8 @@ class OpenCapture:
         idle_seconds = self._capture.idle_seconds
         if idle_seconds < ending.SETTLE_SECONDS or self.follows_open_window:
             return False
-        return idle_seconds >= ending.stillness_needed(self._reading) and not self._is_being_copied()
+        needed = ending.stillness_needed(self._reading, may_be_arriving=not self._losses())
+        return idle_seconds >= needed and not self._is_being_copied()
 
     def _is_being_copied(self) -> bool:
         if not (changed_ns := self._reading.tail.temporary_changed_ns()):
@@ -197,7 +203,7 @@ class OpenCapture:
         reading = self._reading
         may_grow = not (self._was_rewritten or ending.is_gone(reading))
         is_fresh = self._capture.idle_seconds < ending.arrival_seconds(reading)
-        if may_grow and is_fresh and ending.looks_partly_copied(reading):
+        if may_grow and is_fresh and not self._losses() and ending.looks_partly_copied(reading):
             return None
         counting = self._capture.claim.count(reading.final_update())
         notes = reading.notes()
@@ -236,7 +242,11 @@ class OpenCapture:
         if self._was_rewritten:
             capture.signature, capture.grew_at = Signature(), self._clock.monotonic()
             return Event.CHANGED
-        return Event.WRITTEN if manifest.ended else Event.WRITTEN_INCOMPLETE
+        if manifest.ended:
+            return Event.WRITTEN
+        # An export may have what its raw files lacked, so that is news once they are deleted.
+        capture.signature = capture.signature._replace(raw=Content.NONE)
+        return Event.WRITTEN_INCOMPLETE
 
     def _write_files(self, manifest: Manifest) -> Iterator[None]:
         capture, outputs = self._capture, self._capture.shared.outputs
@@ -262,15 +272,20 @@ class OpenCapture:
         capture.entry.scratch_bytes = self.scratch_size
         return Event.OUT_OF_SPACE
 
-    def _report_losses(self, manifest: Manifest) -> None:
-        """Say so if an earlier reading, whose files were never written, had more than this one."""
+    def _losses(self) -> list[str]:
+        """Notes on what this reading lacks of an earlier one whose final files were never written."""
         record, amounts = self._capture.claim.record, self._reading.amounts_read()
-        for name, earlier in record.unwritten.items() if record else ():
-            if (now := amounts.get(name, earlier)) < earlier:
-                note = f"only {now} of its {earlier} {name} are left: files were deleted before these could be written"
-                log.warning("%s: %s", self._folder, note)
-                manifest.notes.append(note)
-                manifest.complete = False
+        return [
+            f"only {amounts[name]} of its {earlier} {name} are left: files were deleted before these could be written"
+            for name, earlier in (record.unwritten.items() if record else ())
+            if amounts.get(name, earlier) < earlier
+        ]
+
+    def _report_losses(self, manifest: Manifest) -> None:
+        for note in self._losses():
+            log.warning("%s: %s", self._folder, note)
+            manifest.notes.append(note)
+            manifest.complete = False
         self._summarize(manifest.notes)
 
     def _summarize(self, notes: list[str]) -> None:

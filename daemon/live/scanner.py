@@ -15,6 +15,7 @@ from ..discovery.sources import Source, captures_at, is_part_of, walk
 from ..system.clock import Clock
 from .catalog import Catalog, Entry
 from .file_events import FileEvents
+from .lifecycle import State
 
 log = logging.getLogger(__name__)
 
@@ -165,8 +166,8 @@ class Scanner:
             self._unlisted += self._catalog.under(parent).values()
         while self._unlisted:
             entry = self._unlisted.pop()
-            # The others are looked at by the scheduler or by their timers.
-            if entry.is_left_to_rechecks and not entry.source.exists():
+            # A capture that is being read is finished from the files that are still open.
+            if entry.state not in (State.OPEN, State.FINALIZING) and not entry.source.exists():
                 self.to_look_into.append(entry)
             yield None
 

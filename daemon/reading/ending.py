@@ -10,14 +10,14 @@ ARRIVAL_SECONDS = 75  # Files may still be on their way. NFS hides a file's grow
 _OF_PARTIAL_COPIES = Damage.TORN_TAIL, Damage.MISSING_SLICE, Damage.MISSING_FILE
 
 
-def stillness_needed(reading: Reading) -> float:
+def stillness_needed(reading: Reading, may_be_arriving: bool = True) -> float:
     """For how many seconds no file may have changed before the reading is finished."""
     engine, source, quiet_seconds = reading.engine, reading.source, reading.config.quiet_seconds
     if is_gone(reading):
         return min(quiet_seconds, WEAK_SETTLE_SECONDS)  # If it was only moved, it is found in this time.
     if not reading.has_ended():
         return max(quiet_seconds, SETTLE_SECONDS)
-    if reading.awaits_files():
+    if may_be_arriving and reading.awaits_files():
         return arrival_seconds(reading)
     has_last_marker = engine.framework.info or source.prof == source.folder
     # Tables and databases have no end marker of their own.

@@ -174,6 +174,16 @@ class Reading:
             engine.prof and not engine.prof.host_control.clock and not engine.imports.holds_steps
         )
 
+    def has_export_for_lost_files(self) -> bool:
+        """Whether raw files were deleted before they were read to their end, and a new reading would use an export."""
+        tail = self.tail
+        if not tail.deleted or (self.has_ended() and not self.awaits_files() and not tail.lost_an_open_slice()):
+            return False
+        fresh = Tail(self.source)
+        fresh.survey()
+        exports = (name for name, file in fresh.files.items() if file.is_import)
+        return any(map(self.is_outranked, exports))
+
     def amounts_read(self) -> dict[str, int]:
         """Numbers that a later reading of the same files will reach too."""
         store = self.engine.store

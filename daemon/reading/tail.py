@@ -123,6 +123,7 @@ class Tail:
         self._clock = clock
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
+        self.deleted: set[str] = set()
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
         self.whole_bytes = 0  # of the files that are left to their readers
         self._identifying: list[str] = []
@@ -138,6 +139,11 @@ class Tail:
         """Checksums of the first bytes of the files that tell this capture from others."""
         files = (self.files[name] for name in self._identifying)
         return {file.name: head for file in files if (head := file.head_crc32) is not None}
+
+    def lost_an_open_slice(self) -> bool:
+        """Whether a slice was deleted before we saw it closed. Further ones may have come and gone unseen."""
+        slices = (name for name in self.deleted if self.files[name].order[0] in (_HOST, _DEVICE))
+        return any(f"{name}.done" not in self.files for name in slices)
 
     def temporary_changed_ns(self) -> int:
         """When rsync last wrote to a temporary file in the capture. It is 0 if there is none."""
@@ -202,6 +208,7 @@ class Tail:
             except FileNotFoundError:
                 file.close()
                 del self._active[file.name]
+                self.deleted.add(file.name)
                 continue
             except OSError as error:
                 file.close()

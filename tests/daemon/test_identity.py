@@ -90,6 +90,18 @@ def test_a_stripped_capture_is_not_read_or_written_again(tmp_path):
         assert (daemon.total("read_bytes_total"), len(Results.under(daemon.output))) == (0, 1)
 
 
+@pytest.mark.parametrize("seconds", [2, 700], ids=["open", "incomplete"])
+def test_steps_whose_raw_files_were_deleted_unread_come_from_the_export(seconds, tmp_path):
+    first, rest, truth = halves(LONG)
+    with InProcessDaemon(tmp_path) as daemon:
+        capture = write_files(daemon.root / "job" / NAME, first)
+        daemon.run_for(seconds)
+        strip(write_files(capture, rest))
+        daemon.wait_until_closed(1, within=20)
+        assert daemon.total("steps_total") == 12
+        assert_phases(daemon, truth)
+
+
 def test_an_open_capture_that_is_moved_goes_on(tmp_path):
     first, rest, truth = halves(LONG)
     with InProcessDaemon(tmp_path) as daemon:

@@ -163,9 +163,9 @@ def test_held_files_say_what_was_deleted_while_they_waited(restarts, tmp_path, c
             assert (daemon.states, daemon.total("read_bytes_total")) == ({"held": 3}, 0)
         shutil.rmtree(stripped / "FRAMEWORK")
         shutil.rmtree(deleted)
-        daemon.run_for(60)
+        daemon.run_for(10)
         daemon.reload(min_free_mb=0)
-        manifests = {each.folder.name: each.manifest for each in daemon.wait_until_closed(2, within=80)}
+        manifests = {each.folder.name: each.manifest for each in daemon.wait_until_closed(2, within=10)}
         assert daemon.total("steps_total") == 12
     assert (manifests[kept.name]["complete"], manifests[stripped.name]["complete"]) == (True, False)
     assert "only 0 of its" in manifests[stripped.name]["notes"][-1]
