@@ -24,6 +24,8 @@ KEPT = 600  # The same for all runs together.
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
+    """To save memory, the garbage collector does not track it. So it must be unloaded before it is dropped."""
+
     parent: str
     name: str
     state: State

@@ -20,7 +20,7 @@ from ..system.clock import SYSTEM_CLOCK, Clock
 from ..system.malloc import return_freed_memory
 from ..system.safe_text import describe
 from .capture import Capture, Shared, settings_of
-from .catalog import Catalog, Entry
+from .catalog import Catalog, Entry, place_of
 from .ledger_claims import Ledgers
 from .lifecycle import SCHEDULED, Event, State
 from .rechecks import Rechecks, may_rest
@@ -100,6 +100,8 @@ class Service:
         for capture in self._scheduler.open_captures():
             with self._guard(None):
                 capture.close()
+        for entry in list(self._catalog.loaded):
+            self._catalog.unload(entry)
         self.registry.close()
 
     def reconfigure(self, config: Config) -> None:
@@ -198,6 +200,9 @@ class Service:
         if _has_gained(source, known):
             # An open capture whose PROF folder was replaced is finished first. A later scan finds the new one.
             if not (capture.open and known.prof and known.prof != source.prof):
+                # A PROF folder and the folder around it may have been taken for two captures.
+                if (other := self._catalog.at(place_of(source))) and other is not entry:
+                    self._remove(other)
                 capture.set_source(source)
                 capture.stop(Event.CHANGED)
         elif known.prof and not source.prof and entry.state not in SCHEDULED:

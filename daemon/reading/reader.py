@@ -179,10 +179,11 @@ class Reading:
         tail = self.tail
         if not tail.deleted or (self.has_ended() and not self.awaits_files() and not tail.lost_an_open_slice()):
             return False
+        if not (unread := list(filter(self.is_outranked, tail.imports))):
+            return False
         fresh = Tail(self.source)
         fresh.survey()
-        exports = (name for name, file in fresh.files.items() if file.is_import)
-        return any(map(self.is_outranked, exports))
+        return any(name in fresh.files for name in unread)
 
     def amounts_read(self) -> dict[str, int]:
         """Numbers that a later reading of the same files will reach too."""

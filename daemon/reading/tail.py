@@ -123,6 +123,7 @@ class Tail:
         self._clock = clock
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
+        self.imports: list[str] = []  # the names of its exports, and of other files that are not live streams
         self.deleted: set[str] = set()
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
         self.whole_bytes = 0  # of the files that are left to their readers
@@ -232,6 +233,8 @@ class Tail:
         if name not in self.files:
             file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
             self._unannounced.append(name)
+            if file.is_import and ".slice_" not in name:
+                self.imports.append(name)
             if file.order[0] in (_CONTROL, _FRAMEWORK) and is_identifying(name):
                 self._identifying.append(name)
 
