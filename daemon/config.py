@@ -105,7 +105,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
     @property
     def state_folder(self) -> Path:
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-        return Path(self.state or Path(home, "stepwatch")).resolve()
+        return Path(os.path.realpath(self.state or Path(home, "stepwatch")))
 
     @property
     def running_state_folder(self) -> Path:
@@ -116,7 +116,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
 
     @property
     def output_folder(self) -> Path:
-        return Path(self.output or self.state_folder / "output").resolve()
+        return Path(os.path.realpath(self.output or self.state_folder / "output"))
 
     @property
     def command_min_free_mb(self) -> float:
@@ -125,7 +125,8 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
 
     def run_of(self, folder: Path) -> str | None:
         """The run name of the nearest watched folder that holds this one and has a name."""
-        runs = {Path(watch.path).resolve(): watch.run for watch in self.watches if watch.run}
+        # Path.resolve would raise for a loop of links, and one bad watch would then fail every capture.
+        runs = {Path(os.path.realpath(watch.path)): watch.run for watch in self.watches if watch.run}
         return next((runs[each] for each in (folder, *folder.parents) if each in runs), None)
 
     def changed(self, **options: Any) -> "Config":

@@ -55,3 +55,9 @@ def test_errors_name_the_file_and_the_key(tmp_path, text, message):
 def test_a_bad_config_is_a_wrong_call(tmp_path):
     (tmp_path / "c.toml").write_text("window_steps = 0")
     assert "window_steps" in stepwatch("run", tmp_path, "--config", tmp_path / "c.toml", status=2).stderr
+
+
+def test_a_loop_of_links_in_one_watch_leaves_the_other_runs_their_names(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "c.toml").write_text('watch = [{path = "loop", run = "a"}, {path = "in", run = "b"}]')
+    assert load(tmp_path / "c.toml").run_of(tmp_path / "in/capture") == "b"
