@@ -46,6 +46,7 @@ class StagedRows(Sorter):
         # For each run of rows that are far in time from the others: the time between its neighbours in the file.
         self.stray_runs: list[tuple[int, int]] = []
         self._current_source = source
+        self._at_zero = 0
         self._extents: dict[Source, tuple[int, int]] = {}
 
     def add(self, rows: Array) -> None:
@@ -60,9 +61,15 @@ class StagedRows(Sorter):
             self._count(Period(len(rows), first, last))
         else:
             self._count_scattered(starts)
+            self._at_zero += int(np.count_nonzero(rows[self._key] == 0)) if self._key != "link" else 0
         latest = int(ends.max())
         runner_up = int(ends.max(initial=NO_TIME, where=ends < latest))
         self.latest_ends = sorted({latest, runner_up, *self.latest_ends}, reverse=True)[:LATEST_ENDS]
+
+    @property
+    def dropped_with_times(self) -> int:
+        """Rows at time zero are left out anyway, so too many of them do no further harm."""
+        return max(0, self.dropped - max(0, self._at_zero - MAX_AT_ONE_TIME))
 
     def source_of(self, start: int) -> Source:
         """Rows do not carry their file. Of the files that cover this start, it is the one with the shortest extent."""

@@ -119,7 +119,7 @@ class Staging:
     @property
     def dropped(self) -> int:
         """The number of rows beyond MAX_AT_ONE_TIME. It is known once they have been published."""
-        return sum(rows.dropped for rows in self._all_rows)
+        return sum(rows.dropped_with_times for rows in self._all_rows)
 
     def cut_short(self, time: int | None) -> None:
         """Any row from this time on may be missing, or with None any row at all."""

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from stepwatch.stream.formats.staged_rows import MAX_AT_ONE_TIME
 from support.exported_job import (
     FORMATS,
     MS,
@@ -205,3 +206,12 @@ def test_python_frames_that_are_not_escaped_cost_no_phases(name, is_last, tmp_pa
     steps, manifest = read(tmp_path)
     assert steps == truth
     assert [(problem.count, "Python frame" in problem.cause) for problem in manifest.problems] == [(3000, True)]
+
+
+def test_more_kernels_at_time_zero_than_fit_one_time_harm_only_their_step(tmp_path):
+    truth, _ = exported("kineto", records := job(), tmp_path)
+    events = kineto_events(records)
+    at_zero = next(each for each in events if each["cat"] == "kernel" and each["args"]["correlation"] == 3000)
+    at_zero["ts"] = "0.000"
+    (tmp_path / "host.pt.trace.json").write_text(json.dumps(events + [at_zero] * MAX_AT_ONE_TIME))
+    assert_only_step_3_is_harmed(read(tmp_path)[0], truth)

@@ -101,8 +101,10 @@ def test_iterations_that_were_not_exported_have_a_duration_no_phases_and_a_note(
 
 
 @pytest.mark.parametrize("file_format", ["trace_view", "arrows", "database"])
-def test_work_of_the_warm_up_that_still_runs_is_no_part_of_the_first_step(file_format, tmp_path):
+@pytest.mark.parametrize("has_launch", [True, False])
+def test_work_of_the_warm_up_that_still_runs_is_no_part_of_the_first_step(file_format, has_launch, tmp_path):
     first_four = {each.link for each in job() if each.kind == "op" and each.link < 1004}
     warm_up = [Record("launch", 0, "Adam", START - MS, US, 1), Record("kernel", 0, "Adam", START - 500 * US, MS, 1)]
-    steps, _ = exported(file_format, warm_up + [each for each in job() if each.link not in first_four], tmp_path)
+    records = warm_up[0 if has_launch else 1 :] + [each for each in job() if each.link not in first_four]
+    steps, _ = exported(file_format, records, tmp_path)
     assert (steps[1].duration_ns, steps[1].compute_ns, steps[1].complete) == (9500 * US, 45 * 120 * US, True)

@@ -186,7 +186,8 @@ def test_bad_lines_are_named_and_the_rest_is_read(tmp_path):
     for name in ("activity_execute_timestamp", "gpu_op_execute_timestamp", "step_trace_profiling", "gpu_framework"):
         files[f"{name}_0.txt"] += "nonsense,1\n"
     ours = Analysed.of_files(files, tmp_path)
-    assert ours.phases_us() == [PHASES] * 3
+    # The bad line may have been a kernel, and it follows one of the last step.
+    assert ours.phases_us() == [PHASES, PHASES, {}]
     assert [(problem.file.split("_")[0], problem.cause.split(":")[0]) for problem in ours.manifest.problems] == [
         *(("activity", "line 16"), ("gpu", "line 4"), ("gpu", "line 6"), ("step", "line 4"))
     ]
@@ -205,3 +206,13 @@ def test_the_daemon_counts_a_gpu_jobs_steps(tmp_path):
         assert daemon.total("steps_total", run="run", device="0") == 3
         assert daemon.total("step_phase_seconds_total", phase="bubble") == pytest.approx(3 * PHASES["bubble"] / 1e6)
     assert len(results.table("gpu_op_type_info_0")) == 5
+
+
+@pytest.mark.parametrize("times", ["{start};3000000", "{start};-300", "0;300", "{start};n/a"])
+def test_a_kernel_with_a_bad_time_harms_only_its_step(times, tmp_path):
+    files, start = gpu_job(steps=5), UNIX_NS + 2250 * US
+    lines = sorted(files["activity_execute_timestamp_0.txt"].splitlines(True), key=lambda line: line.split(";")[-2])
+    files["activity_execute_timestamp_0.txt"] = "".join(lines).replace(f"{start};300", times.format(start=start))
+    ours = Analysed.of_files(files, tmp_path)
+    assert ours.phases_us() == [PHASES, PHASES, {}, PHASES, PHASES]
+    assert [problem.startswith("activity_execute_timestamp_0.txt, ") for problem in ours.problems] == [True]

@@ -246,11 +246,11 @@ def cells(rows, *columns):
 
 def test_cann_s_slices_give_samples_modules_and_ge_s_allocations(tmp_path):
     capture = Capture(tmp_path, framework="torch")
-    tick, late = capture.ticks, 2**32 + 5
+    tick, early, late = capture.ticks, 200_000, 2**32 + 5  # a sample at 9 us is from before recording began
     capture.add_slices(
-        "device_0/data/npu_mem.app.0", [driver_sample(us, 0, 3 * MB, MB) for us in (9, 2**31, 2**32 - 1, late)]
+        "device_0/data/npu_mem.app.0", [driver_sample(us, 0, 3 * MB, MB) for us in (9, early, 2**31, 2**32 - 1, late)]
     )
-    capture.add_slices("device_0/data/npu_mem.data.0", [driver_sample(9, 1, 9 * MB, version="2.0")] * 2)
+    capture.add_slices("device_0/data/npu_mem.data.0", [driver_sample(early, 1, 9 * MB, version="2.0")] * 2)
     modules = [(33, 1, MB), (3, 1, 0), (900, 1, 2**64 - 1), (33, 2, MB), (3, 2, 2 * MB)]
     capture.add_slices(
         "device_0/data/npu_module_mem.data.0", [module_sample(m, tick(us), size) for m, us, size in modules]
@@ -270,7 +270,7 @@ def test_cann_s_slices_give_samples_modules_and_ge_s_allocations(tmp_path):
         ("cann::Conv", "20.000", "NPU:0"),
     ]
     records = results.table("memory_record")
-    assert ns(records[3]["Timestamp(us)"]) - ns(records[0]["Timestamp(us)"]) == (late - 9) * 1000
+    assert ns(records[3]["Timestamp(us)"]) - ns(records[0]["Timestamp(us)"]) == (late - early) * 1000
     assert cells(records[3:], "Component", "Total Allocated(MB)", "Total Reserved(MB)") == [
         ("APP", "", "4.0"),
         *[("GE", "1.0", "2.0"), ("PTA+GE", "1.0", "2.0")] * 2,
@@ -293,7 +293,7 @@ def test_cann_s_slices_give_samples_modules_and_ge_s_allocations(tmp_path):
 def test_damaged_slices_are_named(tmp_path):
     capture = Capture(tmp_path, framework="none", marks="device")
     capture.add_slices(
-        "device_0/data/npu_mem.app.0", [driver_sample(1, 0, MB), driver_sample(2, 7, MB), b"torn"], cut=32
+        "device_0/data/npu_mem.app.0", [driver_sample(200_001, 0, MB), driver_sample(200_002, 7, MB), b"torn"], cut=32
     )
     append(capture.prof / "device_0/data/npu_module_mem.data.0.slice_1", module_sample(3, capture.ticks(1), MB))
     append(capture.prof / "device_4/data/npu_mem.app.4.slice_0", driver_sample(1, 0, MB))

@@ -23,6 +23,7 @@ def table(folder, durations, start_decimals=""):
         ("1.000.000", "1.234", 10**9, 1_234_000),
         ("1.234,5", "1,234", 1_234_500, 1234),
         ("1,234.5", "1.234", 1_234_500, 1234),
+        ("2.5", "1,234", 2500, 1_234_000),
     ],
 )
 @pytest.mark.parametrize("is_last", [False, True])
@@ -32,7 +33,9 @@ def test_one_clear_number_decides_for_the_whole_file(clear, unclear, clear_ns, u
     assert (span.compute_ns, problems) == (clear_ns + (BATCH_ROWS + 5) * unclear_ns, [])
 
 
-@pytest.mark.parametrize("durations", [["7", "1.234"], ["7", "1,234"], ["2,5", "1.234", "2.5"], ["2.5", "1,234"]])
+@pytest.mark.parametrize(
+    "durations", [["7", "1.234"], ["7", "1,234"], ["2,5", "1.234", "2.5"], ["2.5", "1,234", "2,5"]]
+)
 def test_an_ambiguous_number_is_named_with_its_line_and_the_fix(durations, tmp_path):
     span, (problem,) = table(tmp_path, durations)
     assert problem.cause.startswith(f"line 3: Duration(us) is {durations[1]}, and the file does not show")
@@ -52,3 +55,17 @@ def test_a_table_that_is_not_utf8_is_named_with_its_line(name, encoding, word, t
     (tmp_path / name).write_text(KERNELS.replace("4,Gelu", f"4,{word}"), encoding)
     (problem,) = read(tmp_path)[1].problems
     assert (problem.file, problem.cause) == (name, "line 4: it is not UTF-8 text: save it as UTF-8")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace("10.500", '"1,000.5"'),
+        lambda text: text.replace("10.500", "1\u00a0000.5"),
+        lambda text: text.replace("10.500", "1000.5") + "Total,,,,,1040.5\n",
+    ],
+)
+def test_thousands_separators_and_a_row_of_sums_change_nothing(change, tmp_path):
+    (tmp_path / "kernel_details.csv").write_text(change(KERNELS.replace("00100.", "02100.")))
+    steps, manifest = read(tmp_path)
+    assert (steps[4].compute_ns, manifest.problems) == (1_020_500, [])

@@ -25,6 +25,7 @@ BATCH_BYTES = 4 << 20
 MISSING = frozenset({"", "N/A", "n/a", "NA", "None"})
 NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
 _BLOCK_BYTES = 1 << 20
+_SUMS = frozenset({"Total", "total", "TOTAL", "合计", "总计"})  # how a row of sums begins, as users add them
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]{1,19}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _SHORT_NUMBERS = re.compile(r"(?:[0-9]{1,10}+(?:\.[0-9]*+)?+(?: |\Z))++")  # which a float holds to the last ns
@@ -138,7 +139,9 @@ class Rows:
 
     def _numbers(self, names: Sequence[str]) -> list[str]:
         texts = self.texts(*names)
-        if self._table.separator == ",":
+        # The vendor's own tables have decimal points and no thousands separators.
+        joined = "".join(texts)
+        if self._table.separator == "," and joined.isascii() and "," not in joined and " " not in joined:
             return texts
         plain_texts = {text: self._table.decimal_marks.with_point(text) for text in set(texts)}
         if None in plain_texts.values():
@@ -233,7 +236,7 @@ class Csv:
             except csv.Error as error:
                 self._lines.report(str(error))
                 continue
-            if not (row and (row[0].strip() or "".join(row).strip())) or row[:width] == self.header:
+            if not (row and (row[0].strip() or "".join(row).strip())) or row[:width] == self.header or row[0] in _SUMS:
                 continue
             if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
                 self._lines.report(f"it has {len(row)} fields, where the header has {width}", Damage.BAD_LENGTH)

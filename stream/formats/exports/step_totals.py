@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from ...columns.rows import NO_TIME, Array
-from ...results import Step
+from ...results import MarkSource, Step
 from ...store.clock import PLAUSIBLE_NS
 from ...store.problems import Damage
 from ..common.csv_text import Csv, Rows
@@ -25,8 +26,7 @@ def read_step_totals(target: Target, files: list[File]) -> Iterator[None]:
         for device, number, *own in np.column_stack((devices, numbers, *totals))[rows.sound].tolist():
             if (preparing := own[-1]) > 0:
                 staging.preparing[device, number] = preparing
-            if step := _step(device, number, *own):
-                staging.stated_steps.append(step)
+            staging.stated_steps.append(_step(device, number, *own))
         yield
 
 
@@ -42,15 +42,17 @@ def _total(rows: Rows, name: str) -> Array:
 
 def _step(
     device: int, number: int, compute: int, exposed: int, free: int, overlapped: int, bubble: int, preparing: int
-) -> Step | None:
+) -> Step:
+    step = Step(device=max(0, device), step=number if number >= 0 else None)
+    step.marks = MarkSource.DEVICE.value if number >= 0 else None
     if min(compute, exposed, free) < 0 or not compute + exposed + free:
-        return None
+        step.complete, step.missing = False, "step_trace_time.csv gives no totals for this step"
+        return step
     # As with a kernel table, a numbered step starts when the host began it.
     free += max(0, preparing) if number >= 0 else 0
     bubble = min(max(0, bubble), exposed)
-    return Step(
-        device=max(0, device),
-        step=number if number >= 0 else None,
+    return replace(
+        step,
         duration_ns=compute + exposed + free,
         compute_ns=compute,
         communication_ns=exposed - bubble,

@@ -35,6 +35,7 @@ from .stream_order import StreamOrder
 ARROW_REACH_NS = 2000  # an arrow that ends this close to a task shows that the task was exported
 # The end of an arrow. `start` and `lane` say where it points, and `call` when it left the host.
 _ARROW_END = columns(i8="start end call link", u4="lane thread")
+_BAD_TASK = columns(i8="start end stated_end")  # `end` is the start, so that a bad end does not spoil the index
 
 
 class DeviceRows:
@@ -45,10 +46,11 @@ class DeviceRows:
         self._arrows, self._descriptions = Table(store.spool, _ARROW_END), Table(store.spool, TASK)
         self._executions = Table(store.spool, TASK)
         self._executions_from = NO_TIME  # the start of the last one that was needed
-        self._bad_collectives = Table(store.spool, STAGED_TASK)  # some formats stage a collective as a task too
+        self._bad_collectives = Table(store.spool, _BAD_TASK)  # some formats stage a collective as a task too
         self._stated_steps: dict[int, tuple[int, int]] = {}  # the extent of the rows with each step number
         self._damaged_steps: set[int] = set()
         self._has_bad_times = False
+        self._first_link = NEVER if launches.by_arrows else launches.first_link  # of the calls that were recorded
 
     def publish(self) -> Iterator[None]:
         staged, timeline = self._staged, self._timeline
@@ -114,7 +116,9 @@ class DeviceRows:
         timeline, self._has_bad_times = self._timeline, True
         is_launched, is_in_step = rows["launch"] != NO_TIME, (rows["step"] >= 0) & self._staged.steps_are_stated
         if rows.dtype == STAGED_TASK:
-            self._bad_collectives.append(pick(rows, flagged(rows, TaskFlag.COLLECTIVE) & (faults != Fault.BAD_LAUNCH)))
+            bad = convert(pick(rows, flagged(rows, TaskFlag.COLLECTIVE) & (faults != Fault.BAD_LAUNCH)), _BAD_TASK)
+            bad["stated_end"], bad["end"] = bad["end"].copy(), bad["start"]
+            self._bad_collectives.append(bad)
         lost = convert(pick(rows, is_launched & (faults != Fault.BAD_LAUNCH)), TASK)
         lost["start"] = lost["end"] = lost["launch"]
         timeline.lost.append(lost)
@@ -133,21 +137,28 @@ class DeviceRows:
 
     def _note_backlog(self, rows: Array) -> None:
         """Work that was launched before recording began, as in a warm-up step, is no part of the first step."""
-        is_early = np.zeros(len(rows), bool)
-        if self._store.dialect.is_gpu and len(self._launches):
-            # CUDA numbers its calls in order, and leaves out those that it made earlier.
-            is_early = (rows["link"] > 0) & (rows["link"] < self._launches.first_link)
-        elif len(self._store.marks) and self._store.is_aligned(self._timeline):
-            is_work = flagged(rows, TaskFlag.KERNEL) if rows.dtype == STAGED_TASK else True
-            is_early = is_work & (rows["launch"] != NO_TIME) & (rows["launch"] < self._store.marks.extent()[0])
-        self._timeline.backlog_until = int(rows["end"][is_early].max(initial=self._timeline.backlog_until))
+        marks, timeline = self._store.marks, self._timeline
+        if not (len(marks) and self._store.is_aligned(timeline)):
+            return
+        first_mark, is_launched = marks.read(0, 1)[0], rows["launch"] != NO_TIME
+        is_early = is_launched & (rows["launch"] < first_mark["start"]) & (not self._store.dialect.is_gpu)
+        # Calls are numbered in order, and those before recording began are left out. If the first step has no calls
+        # either, they were lost instead.
+        if self._launches.first_start <= first_mark["end"] and self._first_link != NEVER:
+            is_early |= ~is_launched & (rows["link"] > 0) & (rows["link"] < self._first_link) & (rows["model"] == UNSET)
+        if rows.dtype != STAGED_TASK:
+            # A graph's collectives keep their old numbers, and a database does not say which those are.
+            is_early &= rows["start"] <= max(timeline.backlog_until, first_mark["end"])
+        elif not self._store.dialect.is_gpu:
+            is_early &= flagged(rows, TaskFlag.KERNEL)
+        timeline.backlog_until = int(rows["end"][is_early].max(initial=timeline.backlog_until))
 
     def _without_bad_tasks(self, collectives: Array) -> Array:
         if not len(self._bad_collectives):
             return collectives
-        is_bad = np.zeros(len(collectives), bool)
-        for tasks in self._bad_collectives.blocks():
-            is_bad |= np.isin(collectives["start"], tasks["start"]) & np.isin(collectives["end"], tasks["end"])
+        is_bad = collectives["start"] == NO_TIME
+        for tasks in self._bad_collectives.overlapping(int(collectives["start"][0]), int(collectives["start"][-1])):
+            is_bad |= np.isin(collectives["start"], tasks["start"]) & np.isin(collectives["end"], tasks["stated_end"])
         return pick(collectives, ~is_bad)
 
     def _extend_stated_steps(self, rows: Array) -> None:
@@ -240,7 +251,8 @@ class DeviceRows:
         arrows = self._arrows.between(int(starts[0]) - ARROW_REACH_NS, int(starts[-1]) + ARROW_REACH_NS)
         found = nearest_start(arrows["lane"], arrows["start"], lanes, starts, 0)
         linked = np.flatnonzero(found >= 0)
-        launches = self._note_arrows(arrows.take(found[linked]))
+        launches, links = self._note_arrows(arrows.take(found[linked])), rows["link"][linked]
+        self._first_link = int(links[links >= 0].min(initial=self._first_link))
         others = pick(arrows, ~np.isin(np.arange(len(arrows)), found))
         self._note_arrows(
             pick(others, nearest_start(lanes, starts, others["lane"], others["start"], ARROW_REACH_NS) >= 0)

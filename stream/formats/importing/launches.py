@@ -44,6 +44,10 @@ class Launches:
     def first_link(self) -> int:
         return self._table.extent("link")[0]
 
+    @property
+    def first_start(self) -> int:
+        return self._table.extent()[0]
+
     def publish(self, calls: Iterator[Array]) -> Iterator[None]:
         """Takes the staged calls in order, and moves them to the store."""
         staging, store = self._staging, self._store

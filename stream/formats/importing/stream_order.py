@@ -118,7 +118,7 @@ class StreamOrder:
         streams = rows["stream"].astype(np.int64)
         if not _are_tasks(rows):
             # A group's sends may overlap its receives.
-            return np.where(rows["group"] != 0, _mixed(streams, rows["group"], rows["op_type"]), -1)
+            return np.where((rows["group"] != 0) | (streams != 0), _mixed(streams, rows["group"], rows["op_type"]), -1)
 
         def is_serial(task_type: int, has_link: bool) -> bool:
             # Old files put the runs of all AI CPUs on one stream.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.rows import Array, column_at, pick
+from ...columns.rows import NO_TIME, Array, column_at
 from ...store.clock import Clock
 from ...store.problems import Damage
 from ..common.sliced_files import SUFFIX, Slices, streams
@@ -114,10 +114,10 @@ class _Reader:
         if bad := int((~sound).sum()):
             cause = f"the run of {names[int(sound.argmin())][:60]} has no plausible start and end"
             self._target.report(self._stream.files[min(self._stream.files)].name, 0, cause, Damage.BAD_TIME, bad)
-        own = pick(records, sound)
-        tasks = new_tasks(clock.to_ns(own["start"]), clock.to_ns(own["end"]))
-        tasks["stream"], tasks["task"] = own["stream"], own["task"]
-        durations = (us / 1000 for us in (own["total_us"], own["dispatch_us"], own["end_us"] - own["start_us"]))
-        cells = (column.tolist() for column in (*durations, shown_start[sound], shown_end[sound]))
+        # A bad run stays, without times, so that its step does not look idle.
+        tasks = new_tasks(*(np.where(sound, clock.to_ns(ticks * sound), NO_TIME) for ticks in (start, end)))
+        tasks["stream"], tasks["task"] = records["stream"], records["task"]
+        microseconds = records["total_us"], records["dispatch_us"], records["end_us"] - records["start_us"]
+        cells = (column.tolist() for column in (*(us / 1000 for us in microseconds), shown_start, shown_end))
         figures = [Figures(next(self._serials), *row) for row in zip(*cells, strict=True)]
-        add_runs(self._target, self._device, tasks, np.array(names, object)[sound].tolist(), figures)
+        add_runs(self._target, self._device, tasks, names, figures)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ...columns.rows import MILLISECOND, NO_TIME, UNSET, Array, pick
+from ...columns.rows import MILLISECOND, NO_TIME, UNSET, Array
+from ...store.problems import Damage
 from ..common.csv_text import Csv, Rows
 from ..file_format import Content, File, Target
 from .ai_cpu import Figures, add_runs
@@ -80,26 +81,26 @@ def _ops(target: Target, rows: Rows) -> Iterator[tuple[str, tuple[int, int, int]
 
 
 def _runs(rows: Rows, start: Array, end: Array) -> Array:
-    rows.reject((start <= 0) | (end < start) | (end >= MAX_TIME), "its times are missing or out of order")
-    return new_tasks(start, end)
+    """Rejected rows stay, without times, so that their steps do not look idle."""
+    is_huge = (np.abs(start) >= MAX_TIME) | (np.abs(end) >= MAX_TIME)
+    rows.reject(is_huge, "its times are missing or out of range", Damage.BAD_TIME)
+    return new_tasks(np.where(rows.sound, start, NO_TIME), np.where(rows.sound, end, NO_TIME))
 
 
 def _tasks(target: Target, rows: Rows, ops: dict[str, tuple[int, int, int]]) -> Array:
     intern, names, streams = target.store.strings.intern, rows.texts("op_name"), rows.integers("stream_id", missing=0)
     start = rows.times("start_time(ms)", scale=MILLISECOND)
-    rows.sound &= [name.lower() != "total" for name in names]  # a spreadsheet's row of sums
     tasks = _runs(rows, start, start + rows.integers("duration(ms)", scale=MILLISECOND))
     tasks["name"], tasks["stream"], tasks["type"] = list(map(intern, names)), streams & 0x7FFFFFFF, intern(AI_CORE)
     tasks["task"], tasks["op_type"], tasks["detail"] = np.array([ops.get(name, (UNSET, 0, 0)) for name in names]).T
-    return pick(tasks, rows.sound)
+    return tasks
 
 
 def _add_ai_cpu_runs(target: Target, device: Device, rows: Rows) -> None:
     tasks = _runs(rows, rows.times("run_start"), rows.times("run_end"))
     cells = [rows.integers("serial_number", missing=0), *map(rows.floats, Figures._fields[1:])]
-    figures = list(map(Figures, *(column[rows.sound].tolist() for column in cells)))
-    names = np.array(rows.texts(*_TYPE), object)[rows.sound].tolist()
-    add_runs(target, device, pick(tasks, rows.sound), names, figures)
+    figures = list(map(Figures, *(column.tolist() for column in cells)))
+    add_runs(target, device, tasks, rows.texts(*_TYPE), figures)
 
 
 def _steps(target: Target, file: File) -> Iterator[TracedStep]:

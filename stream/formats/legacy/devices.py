@@ -8,6 +8,7 @@ import numpy as np
 from ...columns.joins import map_distinct
 from ...columns.rows import NO_TIME, UNSET, Array, TaskFlag, flagged, pick
 from ...store.clock import EARLIEST_NS, Clock
+from ..exports.dating import DateVote
 from ..file_format import File, Target
 from ..staging import STAGED_COLLECTIVE, STAGED_TASK, unlinked
 from .findings import kept
@@ -56,14 +57,18 @@ class Device:
         self.number, self.staged = number, target.staging.device(number)
         self.coverage = kept(target.store, Coverage)
         self._target, self._strings = target, target.store.strings
-        self._last_end = NO_TIME
+        self._last_end, self._dates = NO_TIME, DateVote()
 
     def set_clock_by(self, time: int) -> None:
-        self.staged.dated = self._target.store.device(self.number).dated = is_unix(time)
+        self._set_dated(is_unix(time))
+
+    def _set_dated(self, is_dated: bool) -> None:
+        self.staged.dated = self._target.store.device(self.number).dated = is_dated
 
     def add_tasks(self, tasks: Array) -> None:
         if len(tasks):
-            self.set_clock_by(int(tasks["start"][0]))
+            self._dates.add(tasks["start"])
+            self._set_dated(self._dates.is_dated)
             self._last_end = max(self._last_end, int(tasks["end"].max()))
             self.staged.tasks.add(tasks)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import Keyed, map_distinct
 from ...columns.rows import NO_TIME, OP, SECOND, Array, OpKind, TaskFlag, column_at, columns, convert, pick
 from ...columns.table import Table
@@ -63,9 +62,14 @@ def read_gpu(target: Target, files: list[File]) -> Iterator[None]:
 def _run(start: str, microseconds: str) -> tuple[int, int]:
     first = int(start)
     last = first + round(float(microseconds) * 1000)
-    if not 0 < first <= last < MAX_TIME:
+    if max(abs(first), abs(last)) >= MAX_TIME:
         raise ValueError
     return first, last
+
+
+def _with_times(runs: Array) -> Array:
+    """The runs that the vendor's tables can use. The others are reported when they are published."""
+    return pick(runs, (runs["start"] > 0) & (runs["start"] <= runs["end"]))
 
 
 def _shapes(inputs: str) -> str:
@@ -98,7 +102,7 @@ class _Reader:
             yield
 
     def read_ops(self, file: File) -> Iterator[None]:
-        lines, sorter = Lines(self._target, file), Sorter(self._store.spool, GPU_OP)
+        lines, sorter = Lines(self._target, file), self._target.staging.new_rows(GPU_OP)
         for line in filter(None, map(str.strip, lines)):
             name, _, words = line.partition(";GpuOps;")
             runs = []
@@ -115,7 +119,7 @@ class _Reader:
             sorter.add(ops)
             yield
         for ops in sorter.batches():
-            self._gpu.ops.append(ops)
+            self._gpu.ops.append(_with_times(ops))
             self._target.add_records(len(ops))
             ranges = convert(ops, OP)
             ranges["flow"], ranges["number"], ranges["kind"] = -1, -1, OpKind.LAUNCH
@@ -124,7 +128,7 @@ class _Reader:
             yield
 
     def read_kernels(self, file: File) -> Iterator[None]:
-        sorter, rows = Sorter(self._store.spool, GPU_KERNEL), self._kernel_rows(Lines(self._target, file))
+        sorter, rows = self._target.staging.new_rows(GPU_KERNEL), self._kernel_rows(Lines(self._target, file))
         while batch := list(islice(rows, BATCH_ROWS)):
             sorter.add(np.array(batch, GPU_KERNEL))
             self._target.add_records(len(batch))
@@ -132,6 +136,8 @@ class _Reader:
         for kernels in sorter.batches():
             self._stage(kernels)
             yield
+        # Only the file's own order shows where a kernel with a bad start belongs.
+        self._device.staged.tasks.stray_runs = sorter.stray_runs
 
     def _kernel_rows(self, lines: Lines) -> Iterator[tuple[int, int, int, int, int]]:
         for line in filter(None, map(str.strip, lines)):
@@ -140,12 +146,13 @@ class _Reader:
                 yield *_run(start, duration), self._strings.intern(name), 0, int(stream) & 0x7FFFFFFF
             except (ValueError, OverflowError):
                 lines.report(f"{line[-60:]!r} is not a kernel's name;stream;start;duration")
+                yield NO_TIME, NO_TIME, 0, 0, 0  # so that its step does not look idle
 
     def _stage(self, kernels: Array) -> None:
         strings, tasks = self._strings, new_tasks(kernels["start"], kernels["end"])
         ops, op = self._launching_ops(kernels)
         kernels["op"] = column_at(ops, "name", op, 0)
-        self._gpu.kernels.append(kernels)
+        self._gpu.kernels.append(_with_times(kernels))
         is_nccl = map_distinct(lambda name: strings[name].startswith(_NCCL), bool, kernels["name"])
         tasks["name"], tasks["stream"], tasks["type"] = kernels["name"], kernels["stream"], strings.intern("GPU")
         tasks["launch"] = tasks["call"] = column_at(ops, "start", op, NO_TIME)
@@ -162,7 +169,9 @@ class _Reader:
     def _launching_ops(self, kernels: Array) -> tuple[Array, Array]:
         """The files name only the first op that ran a kernel. Each run goes to the latest op of that one's type."""
         strings = self._strings
-        ops = self._gpu.ops.between(int(kernels["start"][0]) - LAUNCH_REACH_NS, int(kernels["start"][-1]))
+        ops = self._gpu.ops.between(
+            int(kernels["start"][(kernels["start"] > 0).argmax()]) - LAUNCH_REACH_NS, int(kernels["start"][-1])
+        )
         of_ops = map_distinct(lambda name: self._family(strings[name]), np.int64, ops["name"])
         of_kernels = map_distinct(lambda name: self._family_of_kernel(strings[name]), np.int64, kernels["name"])
         op = Keyed(of_ops, ops["start"]).latest(of_kernels, kernels["start"])

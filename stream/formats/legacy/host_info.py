@@ -6,7 +6,6 @@ from itertools import chain
 
 import numpy as np
 
-from ...columns.external_sort import Sorter
 from ...columns.joins import Keyed, map_distinct
 from ...columns.rows import OP, Array, column_at, columns, convert, pick
 from ...columns.table import Table
@@ -35,7 +34,7 @@ def read_host_info(target: Target, files: list[File]) -> Iterator[None]:
 class _Reader:
     def __init__(self, target: Target) -> None:
         self._target, self._strings = target, target.store.strings
-        self._ranges = Sorter(target.store.spool, OP)
+        self._ranges = target.staging.new_rows(OP)
         self._names: dict[str, int] = {}
         self._open: dict[tuple[int, str], list[tuple[int, str]]] = defaultdict(list)
 

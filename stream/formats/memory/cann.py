@@ -26,7 +26,7 @@ _SCOPES = np.array([Pool.PROCESS, Pool.DEVICE])
 
 
 def read_samples(target: Target, files: list[File]) -> Iterator[None]:
-    for stream, _, clock in _device_streams(target, files):
+    for stream, control, clock in _device_streams(target, files):
         reader, previous = PackedReader(stream.inbox(), _SAMPLE), 0
         for piece in stream.pieces():
             records, offsets = reader.read(piece)
@@ -48,7 +48,8 @@ def read_samples(target: Target, files: list[File]) -> Iterator[None]:
             samples["pool"], samples["device"] = _SCOPES[records["scope"]], stream.device
             samples["reserved"] = records["ddr"] + records["hbm"]
             target.add_records(len(samples))
-            target.store.memory.add_records(target.format, samples)
+            # As msprof does, leave out what was sampled during the profiler's warm-up.
+            target.store.memory.add_records(target.format, pick(samples, samples["start"] >= control.start_ns))
             yield
         reader.read(None)
 
