@@ -17,7 +17,9 @@ NAME_MARGIN_SECONDS = 86_400  # The time in a name may be in any time zone.
 def own_times(update: CaptureUpdate, now: float) -> tuple[float, float]:
     """When the capture began and when it last recorded, in Unix seconds. Both are 0 while that is unknown."""
     if update.started_at and update.recorded_at and update.started_at < now + RECENT_SECONDS:
-        return update.started_at, update.recorded_at
+        # One damaged time in the future must not make all later windows look older than this one.
+        is_plausible = update.recorded_at < now + RECENT_SECONDS
+        return update.started_at, update.recorded_at if is_plausible else update.started_at
     # A PROF folder gets a date with its start_info. Until then, a copy of an old one looks like a new one.
     if update.source.prof and not update.recorded_at:
         return 0, 0

@@ -65,44 +65,56 @@ def are_running(candidates: tuple[Process, ...]) -> bool | None:
 
 
 class ProcessFinder:
-    """A search lists /proc, and reads the status of only those processes that are new since the last search."""
+    """It lists /proc only when its last list may lack the process, and then reads only the new processes' status."""
 
     def __init__(self) -> None:
-        self._inner_pids: dict[tuple[str, int], int | None] = {}  # by the name and the inode of its folder in /proc
+        self._inner_pids: dict[tuple[int, int], int] = {}  # By the pid and the inode of its folder in /proc.
+        self._listed_at = 0.0
 
     def find(self, pid: int, hostname: str, folder: Path, started_at: float) -> tuple[Process, ...]:
         """The running processes that may have begun the capture in `folder` at that Unix time. Mostly one or none."""
+        started_by = started_at + START_MARGIN_SECONDS
         try:
-            owner, folder = folder.stat().st_uid, folder.resolve()
-            own_mounts, namesakes = _mounts("self"), self._with_inner_pid(pid)
+            proven, possible = self._search(pid, hostname, folder, started_by)
+            if not proven and self._listed_at < started_by:
+                self._list_processes()
+                proven, possible = self._search(pid, hostname, folder, started_by)
         except OSError:
             return ()
-        proven, possible = [], []
-        for outer_pid in namesakes:
+        return tuple(proven or possible)
+
+    def _search(self, pid: int, hostname: str, folder: Path, started_by: float) -> tuple[list[Process], list[Process]]:
+        """The listed processes that fit: those with that host name, and those whose name says nothing."""
+        proven: list[Process] = []
+        possible: list[Process] = []
+        namesakes = {outer for (outer, _), inner in self._inner_pids.items() if inner == pid} - {1, os.getpid()}
+        if not namesakes:
+            return proven, possible
+        owner, folder, own_mounts = folder.stat().st_uid, folder.resolve(), _mounts("self")
+        for outer_pid in sorted(namesakes):
             with suppress(OSError):
                 stat, (inner_pid, user, is_nested) = _stat(outer_pid), _status(outer_pid)
-                if stat is None or (inner_pid, user) != (pid, owner) or outer_pid in (1, os.getpid()):
+                if stat is None or (inner_pid, user) != (pid, owner) or _start_time(stat) > started_by:
                     continue
-                mounts = _mounts(outer_pid)
-                if _start_time(stat) > started_at + START_MARGIN_SECONDS or not _can_see(folder, mounts, own_mounts):
+                if not _can_see(folder, mounts := _mounts(outer_pid), own_mounts):
                     continue
                 process = Process(outer_pid, stat.start_ticks, _boot_id())
                 container_name = _container_hostname(mounts, own_mounts)
+                # The host's services have the low pids that containers use, and init is their parent.
+                is_service = stat.parent == 1 and not is_nested
                 if _short(hostname) == _short(container_name or socket.gethostname()):
                     proven.append(process)
-                elif _is_local(folder, own_mounts) and not container_name:
-                    # The host's services have the low pids that containers use, and init is their parent.
-                    is_service = stat.parent == 1 and not is_nested
-                    possible += [] if is_service else [process]
-        return tuple(proven or possible)
+                elif _is_local(folder, own_mounts) and not (container_name or is_service):
+                    possible.append(process)
+        return proven, possible
 
-    def _with_inner_pid(self, pid: int) -> list[int]:
-        known, self._inner_pids = self._inner_pids, {}
+    def _list_processes(self) -> None:
+        known, self._inner_pids, self._listed_at = self._inner_pids, {}, time.time()
         with os.scandir(PROC) as entries:
-            for key in [(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()]:
-                with suppress(OSError):
-                    self._inner_pids[key] = known[key] if key in known else _status(int(key[0]))[0]
-        return [int(name) for (name, _), inner_pid in self._inner_pids.items() if inner_pid == pid]
+            keys = [(int(entry.name), entry.inode()) for entry in entries if entry.name.isdecimal()]
+        for key in keys:
+            with suppress(OSError):
+                self._inner_pids[key] = known.get(key) or _status(key[0])[0]
 
 
 def _short(hostname: str) -> str:

@@ -81,7 +81,8 @@ def written(tmp_path_factory):
 
 
 def test_the_command_writes_what_analyze_explain_and_open_capture_give(written):
-    expected = [{key: value for key, value in step.items() if key != "cut_short"} for step in analyze(written / "in")]
+    left_out = "cut_short", "marks"
+    expected = [{key: step[key] for key in step if key not in left_out} for step in analyze(written / "in")]
     found = rows(written / "history", "steps", ", ".join(f'"{name}"' for name in expected[0]))
     assert sorted(found, key=str) == sorted(expected, key=str)
 

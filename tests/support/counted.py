@@ -51,7 +51,8 @@ class Follower:
         self.poll()
         if self._reading.engine.stale:
             self.poll()
-        self._count(self._reading.finish(), is_final=True)
+        self._count(self._reading.finish())
+        self.counting.count(self._reading.final_update())
         self.close()
         self.counting.end_reading()
         return self
@@ -61,9 +62,9 @@ class Follower:
             self._reading.close()
         self._reading = None
 
-    def _count(self, progress, is_final=False):
+    def _count(self, progress):
         for update in filter(None, self._reading.updates(progress)):
-            self.counting.count(msgspec.structs.replace(update, is_final=is_final and update.is_caught_up))
+            self.counting.count(update)
 
 
 class Counters:
