@@ -192,10 +192,10 @@ def moment(tmp_path_factory):
             totals = mindspore_totals([(job.start_ns, (rank + 1) * MB, 64 * MB, MB)])
             append(capture / f"FRAMEWORK/cpu_ms_memory_record_{rank}.txt", totals)
         write(daemon.root / RUN, writes[cut:])
-        write_job(daemon.root / ASKED / "rank0_start100_stop107", replace(small, start_ns=time.time_ns()))
-        write_job(daemon.root / LOOKALIKE, small)
-        write_job(daemon.root / "back`tick", small)
-        write(daemon.root / HOST_ONLY, simulate(small), devices=False)
+        write_job(daemon.root / ASKED / "rank0_start100_stop107", starting_now(small))
+        write_job(daemon.root / LOOKALIKE, starting_now(small))
+        write_job(daemon.root / "back`tick", starting_now(small))
+        write(daemon.root / HOST_ONLY, simulate(starting_now(small)), devices=False)
         complete = (
             f"sum(stepwatch_steps_total) == {JOB.ranks * JOB.steps + 4 * 8}",
             f'count(stepwatch:straggler_score{{rank!=""}}) == {JOB.ranks}',
