@@ -15,7 +15,7 @@ def test_the_counters_take_neither_missing_work_nor_a_bad_time_for_a_phase(tmp_p
     for place, (run, (file_format, records)) in enumerate(cases.items()):
         for each in records:
             each.start += each.start and place * 100 * STEP_NS  # with equal times they would be copies of one capture
-        write(file_format, records, tmp_path / f"made/{run}/capture")
+        write(file_format, records, tmp_path / f"made/{run}/{run}")
     (totals := tmp_path / "made/totals/rank_1_ascend_pt/ASCEND_PROFILER_OUTPUT").mkdir(parents=True)
     (totals / "step_trace_time.csv").write_text("Step,Computing,Communication(Not Overlapped),Free\n1,400,300,100\n")
     (totals.parent / "profiler_info_1.json").write_text(json.dumps({"rank_id": 1}))

@@ -115,6 +115,8 @@ class Rows:
 
     def integers(self, *names: str, scale: int = 1, missing: int = NO_TIME) -> Array:
         """Times `scale`, exactly: 1000 turns microseconds into nanoseconds."""
+        if not self.has(*names):
+            return np.full(len(self), missing, np.int64)
         texts = self._numbers(names)
         if (exact := fixed_point(texts, scale)) is not None:
             return exact
@@ -127,7 +129,9 @@ class Rows:
     def times(self, *names: str, scale: int = 1000) -> Array:
         """Moments that every row must have, in ns."""
         times = self.integers(*names, scale=scale)
-        if (texts := self.texts(*names)) and _ROUNDED_TIME.fullmatch(texts[0]) and len(set(texts)) < len(texts):
+        place = self._table.place_of(names)
+        texts = () if place is None else self._columns[place]
+        if texts and _ROUNDED_TIME.fullmatch(texts[0].strip()) and len(set(texts)) < len(texts):
             self.reject(np.ones(len(self), bool), f"{names[0]} is {texts[0]}: a spreadsheet has rounded the times away")
         self.reject(times == NO_TIME, f"it has no {names[0]}")
         return times

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -45,7 +46,11 @@ class Tables:
         cursor = self._connection.execute(f"SELECT {', '.join(expressions)} FROM {source}")
         while rows := cursor.fetchmany(BATCH_ROWS):
             self._target.add_records(len(rows))
-            yield np.array(rows, dtype)
+            if all(dtype[name] == np.int64 for name in dtype.names or ()):
+                # This is quicker than converting row by row.
+                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * len(dtype)).view(dtype)
+            else:
+                yield np.array(rows, dtype)
 
     def ranges(self, source: str, /, **expressions: str) -> Iterator[Array]:
         """As `integers`, for rows with a `start` and an `end`. A missing end is reported, and becomes NO_TIME."""

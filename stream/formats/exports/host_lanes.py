@@ -1,6 +1,5 @@
 """The framework's threads in a trace: its ops and step marks, hand-offs, Python frames and CPU kernels."""
 
-from collections.abc import Iterator
 from functools import partial
 
 from ...columns.external_sort import Sorter
@@ -15,6 +14,7 @@ from .rows import classify_ops
 class HostLanes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._staging, self._store = lanes, lanes.staging, lanes.target.store
+        self._staging.ops_are_dated &= lanes.is_dated or not lanes.gives(Content.HOST)
         processes = {lanes.process(lane) for lane in lanes.all}
         if processes & {"MindSpore", "CPU OP"}:
             self._staging.framework = "mindspore"
@@ -40,10 +40,6 @@ class HostLanes:
         if lane.kind == EventKind.OP or process == "MindSpore" or (process == "Python" and not lane.cat):
             return partial(self._ranges, lane, staging.ops, None)
         return partial(self._cpu_kernels, lane) if process == "CPU OP" and not len(self._store.cpu_kernels) else None
-
-    def finish(self) -> Iterator[None]:
-        self._staging.ops_are_dated &= self._lanes.is_dated or not self._lanes.gives(Content.HOST)
-        yield
 
     def _ranges(self, lane: Lane, sorter: Sorter, kind: OpKind | None, rows: Array) -> None:
         ops = on_thread(lane, rows, OP)

@@ -129,14 +129,14 @@ class TimelineReader(Reader):
         target.staging.may_repeat |= len(names) > 1
         target.staging.has_one_clock |= Content.DEVICE in target.contents
         lanes = Lanes(target, self._columns, shifts)
-        sides = HostLanes(lanes), KinetoLanes(lanes), AscendLanes(lanes, self._transfers)
+        host, gpu, ascend = HostLanes(lanes), KinetoLanes(lanes), AscendLanes(lanes, self._transfers)
         handlers: dict[int, Handler | None] = {}
         for first in range(0, len(self._rows), BATCH_ROWS):
             rows = self._rows.read(first, first + BATCH_ROWS)
             for number, members in groups(rows["lane"]):
                 lane = self._columns.lanes[number]
                 if number not in handlers:
-                    found = (side.handler(lane) for side in sides if lane.file in shifts)
+                    found = (side.handler(lane) for side in (host, gpu, ascend) if lane.file in shifts)
                     handlers[number] = next(filter(None, found), None)
                 if handler := handlers[number]:
                     own = rows.take(members)
@@ -144,8 +144,8 @@ class TimelineReader(Reader):
                     target.staging.source = Source(lane.file, target.format, shifts[lane.file] or 0)
                     handler(own)
             yield
-        for side in sides:
-            yield from side.finish()
+        yield from gpu.finish()
+        yield from ascend.finish()
 
     def _keep(self, file: _File, rows: Array, transfers: Array) -> None:
         if len(transfers):

@@ -1,4 +1,4 @@
-"""Why one of these captures gives fewer figures than it could."""
+"""Why one of these captures gives fewer results than it could."""
 
 from ...columns.rows import NO_TIME
 from ...store.store import Store

@@ -72,7 +72,7 @@ class StepPoints:
 
 
 def keep_steps(target: Target, device: int | None, steps: Iterable[TracedStep]) -> Iterator[tuple[Array, Array]]:
-    """Batches of their points and edges. The table has room for one device."""
+    """Batches of their points and edges. The table holds the steps of only one device."""
     store, remaining = target.store, iter(steps)
     while batch := list(islice(remaining, BATCH_STEPS)):
         table = kept(store, StepPoints, lambda: StepPoints(store))
