@@ -1,4 +1,4 @@
-"""Kills the daemon at random moments of a job. Usage: python tests/soak/kills.py [RUNS [FIRST_SEED [PROCESSES]]]
+"""Kills the daemon at random moments of a job.
 
 In each run the daemon is killed one to four times, and its last life must end with the steps, phases and final files of
 `analyze`. No scrape may show a counter that has gone back. The daemon is forked, so that it starts at once.
@@ -7,17 +7,21 @@ In each run the daemon is killed one to four times, and its last life must end w
 import logging
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from soak.counters import counted, totals_of
+from soak.seeds import parse_arguments, run_seeds
 
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
@@ -48,117 +52,124 @@ def write_next(folder, writes, count):
 
 
 class Life:
-    def __init__(self, folder):
+    """One forked daemon."""
+
+    def __init__(self, folder, **settings):
         self.url = folder / "state/url"
         self.url.unlink(missing_ok=True)
-        config = Config(
-            watch=(str(folder / "in"),), listen="127.0.0.1:0", state=str(folder / "state"), output=str(folder / "out")
-        )
+        folders = {"watch": (str(folder / "in"),), "state": str(folder / "state"), "output": str(folder / "out")}
         self.pid = os.fork()
         if not self.pid:
             logging.disable(logging.WARNING)
             try:
-                run_daemon(config)
+                run_daemon(Config(listen="127.0.0.1:0", **folders, **settings))
+            except Exception:
+                traceback.print_exc()
             finally:
                 os._exit(1)
 
     def scrape(self):
-        """The counters of steps, summed over their series, and the states of the captures."""
-        totals = Counter()
+        """The metrics' text, which is empty until the daemon serves."""
         with suppress(OSError, ValueError), DIRECT.open(f"{self.url.read_text().strip()}/metrics") as response:
-            for line in response.read().decode().splitlines():
-                name, _, value = line.rpartition(" ")
-                if name.startswith(
-                    ("stepwatch_steps_total", "stepwatch_kernels_total", "stepwatch_step_phase_seconds_total")
-                ):
-                    totals[name.partition("{")[0] + "".join(name.partition("phase=")[2].split('"')[1:2])] += float(
-                        value
-                    )
-                elif name.startswith("stepwatch_captures"):
-                    totals[name] = float(value)
-        return totals
+            return response.read().decode()
+        return ""
 
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
         assert os.waitpid(self.pid, 0)[1] == signal.SIGKILL, "the daemon had ended by itself"
 
 
-def one_run(seed):
-    """Gives how many kills there were, and how many of them fell inside the writing of final files."""
-    chance, highest, mid_finalize = random.Random(seed), Counter(), 0
-    writes = list(writes_of(chance.choice(JOBS)))
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch).resolve()
+class Run:
+    def __init__(self, folder, seed):
+        self.folder, self.chance = folder, random.Random(seed)
+        self.writes = list(writes_of(self.chance.choice(JOBS)))
+        self.highest = Counter()
         (folder / "in").mkdir()
-        write = partial(write_next, folder, writes)
 
-        def watch(life):
-            totals = life.scrape()
-            for name, value in totals.items():
-                assert "captures" in name or value >= highest[name] - 1e-12, f"seed {seed}: {name} went back"
-                highest[name] = max(value, highest[name])
-            return totals
+    def write(self, count):
+        write_next(self.folder, self.writes, count)
 
-        for _ in range(kills := chance.randint(1, 4)):
-            life, aims = Life(folder), chance.random() < 0.35
-            try:
-                deadline = time.monotonic() + (2 if aims else chance.uniform(0, 0.8))
-                write(len(writes) * aims)
-                while time.monotonic() < deadline and not (aims and any(folder.glob("out/*/.writing-*"))):
-                    write(chance.randrange(len(writes) // 4 + 2))
-                    time.sleep(0.002 if aims else chance.uniform(0, 0.1))
-                    if not aims and chance.random() < 0.3:
-                        watch(life)
-                time.sleep(chance.uniform(0, 0.02) * aims)
-            finally:
-                life.kill()
-            mid_finalize += any(folder.glob("out/*/.writing-*"))
-            write(chance.randrange(len(writes) // 2 + 1))
+    def is_writing_final_files(self):
+        return any(self.folder.glob("out/*/.writing-*"))
 
-        write(len(writes))
-        sources, life = find_captures(folder / "in"), Life(folder)
+    def scrape(self, life):
+        if text := life.scrape():
+            found = counted(text)
+            assert not self.highest - found, f"counters went back: {self.highest - found}"
+            self.highest = found
+        return text
+
+    def wait_a_random_time(self, life):
+        deadline = time.monotonic() + self.chance.uniform(0, 0.8)
+        while time.monotonic() < deadline:
+            self.write(self.chance.randrange(len(self.writes) // 4 + 2))
+            time.sleep(self.chance.uniform(0, 0.1))
+            if self.chance.random() < 0.3:
+                self.scrape(life)
+
+    def wait_for_final_files(self):
+        """Ends the job, and returns while its final files are being written, if that happens soon."""
+        self.write(len(self.writes))
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline and not self.is_writing_final_files():
+            time.sleep(0.002)
+        time.sleep(self.chance.uniform(0, 0.02))
+
+    def start_and_kill(self):
+        life = Life(self.folder)
         try:
-            until(lambda: time.sleep(0.15) or watch(life)['stepwatch_captures{state="finished"}'] == len(sources))
-            found = {name: round(value, 9) for name, value in life.scrape().items() if value and "captures" not in name}
+            if self.chance.random() < 0.35:
+                self.wait_for_final_files()
+            else:
+                self.wait_a_random_time(life)
         finally:
             life.kill()
-        steps = [step for source in sources for step in Analysis(source, output=folder / "offline")]
-        expected = Counter(
-            stepwatch_steps_total=len(steps), stepwatch_kernels_total=sum(step.kernels for step in steps)
-        )
-        for step in steps:
-            expected.update(
-                {f"stepwatch_step_phase_seconds_total{phase}": ns / 1e9 for phase, ns in step.phases().items()}
-            )
+
+    def run_to_the_end(self, captures):
+        life, finished = Life(self.folder), f'stepwatch_captures{{state="finished"}} {captures}'
+
+        def has_finished():
+            time.sleep(0.15)
+            return re.search(rf"^{re.escape(finished)}(\.0)?$", self.scrape(life), re.MULTILINE)
+
+        try:
+            until(has_finished)
+            self.scrape(life)
+        finally:
+            life.kill()
+
+    def compare_with_analyze(self, sources):
+        steps = [step for source in sources for step in Analysis(source, output=self.folder / "offline")]
+        found, expected = self.highest, totals_of(steps)
         # Device marks come at stop, by when the time between them has been counted as free too.
         if steps[0].host_ops is None:
-            assert found.pop(free := "stepwatch_step_phase_seconds_totalfree") >= expected.pop(free)
-        assert found == {name: round(value, 9) for name, value in expected.items() if value}, (found, expected)
+            assert found.pop("free") >= expected.pop("free")
+        assert found == expected, (found, expected)
         live, offline = (
-            {each.folder.name: each.contents() for each in Results.under(folder / name)} for name in ("out", "offline")
+            {each.folder.name: each.contents() for each in Results.under(self.folder / name)}
+            for name in ("out", "offline")
         )
         assert live == offline, [
             (name, [file for file in files if files[file] != offline.get(name, {}).get(file)])
             for name, files in live.items()
         ]
-        assert not any(folder.glob("out/*/.writing-*")), "scratch files are left"
-    return kills, mid_finalize
+        assert not self.is_writing_final_files(), "scratch files are left"
 
 
-def _tried(seed):
-    try:
-        return (*one_run(seed), 0)
-    except AssertionError as error:
-        print(f"seed {seed} failed: {str(error)[:900]}", flush=True)
-        return 0, 0, 1
-
-
-def main(runs=1000, first=0, processes=6):
-    with ProcessPoolExecutor(processes) as pool:
-        kills, mid_finalize, failures = map(sum, zip(*pool.map(_tried, range(first, first + runs)), strict=True))
-    print(f"{runs} runs, {kills} kills, {mid_finalize} of them while final files were being written: {failures} failed")
-    return int(failures > 0)
+def one_run(seed):
+    counts = Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(Path(scratch).resolve(), seed)
+        for _ in range(run.chance.randint(1, 4)):
+            run.start_and_kill()
+            counts.update({"kills": 1, "kills while final files were being written": run.is_writing_final_files()})
+            run.write(run.chance.randrange(len(run.writes) // 2 + 1))
+        run.write(len(run.writes))
+        sources = find_captures(run.folder / "in")
+        run.run_to_the_end(len(sources))
+        run.compare_with_analyze(sources)
+    return counts
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(run_seeds(one_run, **vars(parse_arguments(__doc__, count=1000, processes=6))))

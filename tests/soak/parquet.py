@@ -1,4 +1,4 @@
-"""Kills a daemon that keeps a history. Usage: python tests/soak/parquet.py [RUNS [FIRST_SEED]]
+"""Kills a daemon that keeps a history.
 
 Its steps, spikes and kernels must end up as those that `stepwatch history` writes of the finished captures.
 """
@@ -7,6 +7,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ import pyarrow.parquet as pq
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from soak import kills
+from soak.seeds import parse_arguments, run_seeds
 
 from stepwatch.daemon.commands.history import write_history
 from stepwatch.daemon.config import Config, HistorySettings
@@ -27,6 +29,7 @@ from stepwatch.stream.simulator import Fault
 from support.commands import until
 
 JOBS = (*kills.JOBS, replace(kills.JOBS[0], steps=14, faults=(Fault(11, 0, "stall", 10**9),)))
+HISTORY = HistorySettings(kernels=True, flush_seconds=0.01)
 LEARNT_LATE = "rank", "stage", "framework"
 NEED_LINKS = "cause", "explanation"  # of the steps before, which a restart forgets
 
@@ -50,10 +53,8 @@ def _compare(folder):
 
 
 def one_run(seed):
-    """Gives how many kills there were, and how many of them fell inside the writing of a file."""
     chance, mid_write = random.Random(seed), 0
     writes = list(kills.writes_of(JOBS[seed % len(JOBS)]))
-    kills.Config = partial(Config, history=HistorySettings(kernels=True, flush_seconds=0.01))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         (folder / "in").mkdir()
@@ -63,7 +64,7 @@ def one_run(seed):
             return any(folder.glob("state/history/*/*/*/.*.writing"))
 
         for _ in range(count := chance.randint(2, 4)):
-            life, aims = kills.Life(folder), chance.random() < 0.5
+            life, aims = kills.Life(folder, history=HISTORY), chance.random() < 0.5
             try:
                 write(chance.randrange(len(writes) + 1))
                 deadline = time.monotonic() + chance.uniform(0, 1.5)
@@ -77,21 +78,19 @@ def one_run(seed):
                 life.kill()
             mid_write += is_writing()
         write(len(writes))
-        life, comparing = kills.Life(folder), get_context("fork").Process(target=_compare, args=(folder,))
+        life = kills.Life(folder, history=HISTORY)
+        comparing = get_context("fork").Process(target=_compare, args=(folder,))
         try:
             comparing.start()
             comparing.join()
         finally:
             life.kill()
-        assert comparing.exitcode == 0, f"seed {seed}"
-    return count, mid_write
-
-
-def main(runs=100, first=0):
-    count, mid_write = map(sum, zip(*map(one_run, range(first, first + runs)), strict=True))
-    print(f"{runs} runs, {count} kills, {mid_write} of them left a half-written file: every row is there once")
+        assert comparing.exitcode == 0, "the live history differs from the offline one"
+    return Counter({"kills": count, "kills that left a half-written file": mid_write})
 
 
 if __name__ == "__main__":
     of_records("steps", [])  # so that each forked daemon starts at once
-    main(*map(int, sys.argv[1:]))
+    if status := run_seeds(one_run, **vars(parse_arguments(__doc__, count=100, processes=1))):
+        sys.exit(status)
+    print("In each run, every row is there once.")
