@@ -27,6 +27,9 @@ class StepMarks:
         self.came_late = False
         self._store = store
         self._previous: _Mark | None = None
+        self._thread = -1  # the previous mark's
+        self._own_from = 0  # the place after it in this batch
+        self._own_start = NEVER  # the first start after it in earlier batches
 
     def repair(self, ops: Array, previous_ends: Array) -> tuple[list[int], list[int]]:
         """Changes the marks among `ops`, where NO_TIME stands for a time that is known to be bad.
@@ -45,11 +48,14 @@ class StepMarks:
                 continue
             sound_end = self._sound_end(ops, place, start, end, int(previous_ends[place]))
             sound_start = self._sound_start(ops, place, number, start, sound_end)
-            if (sound_start, sound_end) != (start, end):
+            overlaps = previous is not None and start < previous.end - SAME_THREAD_NS <= sound_end
+            if overlaps or (sound_start, sound_end) != (start, end):
                 ops["start"][place], ops["end"][place] = sound_start, sound_end
                 repaired.append(place)
             is_close = previous is not None and sound_start - previous.end <= _small_gap(previous.end, sound_end)
             self._previous = _Mark(number, sound_start, sound_end, is_close)
+            self._thread, self._own_from, self._own_start = int(ops["thread"][place]), place + 1, NEVER
+        self._own_start, self._own_from = self._first_own_start(ops, len(ops)), 0
         return repaired, repeated
 
     def _sound_end(self, ops: Array, place: int, start: int, end: int, previous_range_end: int) -> int:
@@ -76,8 +82,11 @@ class StepMarks:
             self.came_late = True
             return start if NO_TIME < start <= end else end
         is_next = number == previous.number + 1
-        if start < previous.end - SAME_THREAD_NS or start > end:
+        if start > end or start == NO_TIME:
             return previous.end
+        if start < previous.end - SAME_THREAD_NS:
+            # Either time may be the bad one. This step's own ranges show where it had begun.
+            return max(start, min(previous.end, self._first_own_start(ops, place)))
         return previous.end if is_next and self._is_late(ops, place, previous.end, start, end) else start
 
     def _is_late(self, ops: Array, place: int, earliest: int, start: int, end: int) -> bool:
@@ -95,6 +104,12 @@ class StepMarks:
             if (in_gap & (ranges["end"] > start) & (ranges["end"] <= end) if is_habit else in_gap).any():
                 return True
         return False
+
+    def _first_own_start(self, ops: Array, stop: int) -> int:
+        """The first start among the ranges that the marks' thread has written since the previous mark."""
+        ranges = ops[self._own_from : stop]
+        is_own = (ranges["thread"] == self._thread) & (ranges["kind"] < OpKind.FRAME)
+        return int(ranges["start"][is_own].min(initial=self._own_start))
 
     def _first_range_start(self, ops: Array) -> int:
         starts = ops["start"][ops["start"] != NO_TIME]

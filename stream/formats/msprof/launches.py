@@ -36,6 +36,7 @@ from .vocabulary import ACL, HCCL, HCCL_MASTER, MODEL, MODEL_LOAD, NODE, NODE_ST
 BATCH_ROWS = 8192
 LOOKAHEAD_NS = 150 * MILLISECOND  # well inside SIBLING_SECONDS
 LONGEST_CALL_NS = 100_000  # of a launch that does not block
+NESTING_SLACK_NS = 1000
 NODE_PATIENCE_NS = 5 * SECOND  # a launch blocks for as long as the device's queue is full
 DICTIONARY_SECONDS = 2.0
 
@@ -188,6 +189,7 @@ class Launches:
     def _spans(self, rows: Array, role: Array, standing: bool) -> _Spans:
         calls = self._host.frames.containing(rows["start"])
         reach = rows["start"] + self._host.clock.ticks_in(LOOKAHEAD_NS)
+        nesting_slack = self._host.clock.ticks_in(NESTING_SLACK_NS)
 
         def around(level: int) -> tuple[Array, Array]:
             if not len(own := np.flatnonzero(calls["level"] == level)):
@@ -196,6 +198,9 @@ class Launches:
             return found, np.where(column_at(calls, "end", found, NEVER) <= reach, found, -1)
 
         (node, near_node), (hccl, near_hccl), (model, near_model) = around(NODE), around(HCCL), around(MODEL)
+        # An HCCL span lies inside its node. One that reaches over an earlier node has a bad start.
+        is_foreign = column_at(calls, "end", hccl, NO_TIME) > column_at(calls, "end", node, NEVER) + nesting_slack
+        hccl[is_foreign] = near_hccl[is_foreign] = -1
         # Only a task outside any node needs its ACL call.
         call, bare = np.full(len(rows), -1), np.flatnonzero(near_node < 0)
         if len(bare):
@@ -241,7 +246,7 @@ class Launches:
             linked, clock.to_ns(column_at(spans.calls, "start", spans.call, clock.anchor_ticks)), time
         )
         # A call that blocked began long before its row, perhaps in an earlier step. So may one with a bad time.
-        tasks["launch"] = np.maximum(tasks["call"], time - LONGEST_CALL_NS)
+        tasks["launch"] = np.where(time - tasks["call"] > LONGEST_CALL_NS, time, tasks["call"])
         tasks["flags"] = linked * TaskFlag.LINKED | (role & Role.BOUNDS != 0) * TaskFlag.BOUNDS
         tasks["model"] = column_at(spans.calls, "item", spans.model, UNSET)
         tasks["context"], tasks["serial"] = UNSET, -1

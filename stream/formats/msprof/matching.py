@@ -50,7 +50,7 @@ def _flag_waits(tasks: Array, runs: Array) -> None:
     waits = np.flatnonzero(np.isin(runs["type"], NOTIFY_WAITS) & ~flagged(tasks, TaskFlag.COLLECTIVE))
     found = tasks.take(waits)
     tasks["flags"][waits[~flagged(found, TaskFlag.LINKED)]] |= TaskFlag.UNEXPLAINED_WAIT
-    is_stray = has_role(found, Role.FFTS) & ~has_role(found, Role.STANDING | Role.CONTEXTS)
+    is_stray = has_role(found, Role.FFTS) & ~has_role(found, Role.CONTEXTS)
     tasks["role"][waits[is_stray]] |= Role.STRAY_WAIT
 
 

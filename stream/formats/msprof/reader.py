@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...columns.rows import NEVER, NO_TIME
+from ...columns.rows import MILLISECOND, NEVER, NO_TIME
 from ...columns.scratch import Discarded
 from ...store.clock import Clock
 from ...store.problems import Damage
@@ -268,6 +268,12 @@ class ProfReader:
                 cause = f"kernels ran, but there is no {stream} slice to link them to their launches"
                 self._store.problems.report(f"{self.prefix}host/data", 0, stream, Damage.MISSING_FILE, cause)
 
+    def _recording(self, device: int) -> tuple[int, int]:
+        """No step of the device's ends long after the last task that it logged."""
+        start, end = self.device_controls[device].recording(SLACK_NS)
+        tasks = self._devices[device].timeline.tasks
+        return start, min(end, tasks.extent()[1] + MILLISECOND) if len(tasks) else end
+
     def _finish(self, host: Host) -> Iterator[None]:
         while host.launches.advance(final=True):
             yield
@@ -297,6 +303,6 @@ class ProfReader:
                 device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)
             if trace := self._step_traces.get(number):
                 trace.read(None)
-                device.timeline.marks.append(trace.marks(self.device_controls[number].recording(SLACK_NS)))
+                device.timeline.marks.append(trace.marks(self._recording(number)))
                 with suppress(Discarded):
                     device.timeline.instants.append(self._annotations.on_device(trace.annotations()))

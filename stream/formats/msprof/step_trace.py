@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...columns.joins import groups
-from ...columns.rows import MARK, NEVER, NO_TIME, Array, columns, convert, join, pick
+from ...columns.rows import MARK, MILLISECOND, NEVER, NO_TIME, Array, columns, convert, join, pick
 from ...columns.scratch import Spool
 from ...columns.table import Table
 from ...store.clock import Clock
@@ -17,6 +17,7 @@ RECORD_BYTES = 40  # there is no magic, but each record states this size
 _HEAD = {"kind": (1, "u1"), "magic": (2, "<u2"), "time": (8, "<i8"), "index": (16, "<i8"), "model": (24, "<i8")}
 _RECORD = layout(RECORD_BYTES, **_HEAD, stream=(32, "<u2"), tag=(36, "<u2"))
 _RECORD_V6 = layout(RECORD_BYTES, **_HEAD, tag=(32, "<u2"), stream=(34, "<u2"))
+EARLY_EDGE_NS = MILLISECOND
 _STEP_TRACE = 10
 _STEP_TAGS, _MODEL_TAGS, _MSTX_TAGS = (60000, 60001), (0, 1), (11, 12)
 _TAGGED = columns(i8="start end index model", u2="stream tag")
@@ -58,8 +59,13 @@ class StepTrace:
     def _judged_edges(self, recording: tuple[int, int]) -> Array:
         """In time order, and in nanoseconds. An edge with a bad time has that of the edge before it."""
         edges, order = join(self._edges, _EDGE), TimeOrder(self._clock)
-        order.add(np.where(self._clock.plausible(edges["time"]), edges["time"], IMPLAUSIBLE), edges["stream"])
-        edges["is_bad"] = is_bad = order.take(Intake.ENDED, recording).is_bad
+        order.add(
+            np.where(self._clock.plausible(edges["time"]), edges["time"], IMPLAUSIBLE), np.zeros(len(edges), np.uint8)
+        )
+        is_bad = order.take(Intake.ENDED, recording).is_bad
+        # A warm-up leaves whole steps from before recording, but never one edge alone.
+        is_early = self._clock.to_ns(edges["time"] * ~is_bad) < recording[0] - EARLY_EDGE_NS
+        edges["is_bad"] = is_bad = is_bad | (is_early if (is_early & ~is_bad).sum() == 1 else False)
         self._records.report_bad_times(edges["place"][is_bad])
         if is_bad.all():
             return edges[:0]
