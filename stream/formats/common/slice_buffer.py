@@ -37,7 +37,7 @@ class Inbox:
         self.taken = 0
         self.came_late = False  # bytes arrived for a slice that had been given up
         self._sliced = sliced
-        self._locker = ByteQueue(spool)
+        self._bytes = ByteQueue(spool)
         self._slices: dict[int, _Slice] = {}
         self._current = 0
         self._after_gap = False
@@ -63,7 +63,7 @@ class Inbox:
             self.came_late = True
             return
         entry = self._slice(number)
-        entry.waiting.append(self._locker.put(data))
+        entry.waiting.append(self._bytes.put(data))
         entry.received += len(data)
         self.received += len(data)
 
@@ -123,7 +123,7 @@ class Inbox:
                 entry.waiting.appendleft(part[room:])
                 part = part[:room]
             room -= len(part)
-            parts.append(self._locker.take(part))
+            parts.append(self._bytes.take(part))
         piece = Piece(self._file_name(), entry.taken, b"".join(parts), self._after_gap)
         self._after_gap = False
         entry.taken += len(piece.data)

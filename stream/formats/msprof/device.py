@@ -41,7 +41,6 @@ class Device:
         self._undecided = np.zeros(0, RUN)
         self._long_received = Delayed(DUE_SECONDS)
         self._long_launched = Delayed(DUE_SECONDS)
-        self._assumed_hostless_until = NO_TIME
         self._assumed_lost_until = NO_TIME
         self._came_late = self._awaits_a_task = False
         self._control: Control | None = None
@@ -50,8 +49,7 @@ class Device:
 
     @property
     def came_late(self) -> bool:
-        launches_came_late = self._queue.earliest_added < self._assumed_hostless_until - SLACK_NS
-        return self._came_late or launches_came_late or bool(self.log and self.log.came_late)
+        return self._came_late or bool(self.log and self.log.came_late)
 
     @property
     def awaits_its_log(self) -> bool:
@@ -123,8 +121,7 @@ class Device:
         horizon = NEVER if overdue else launches.horizon
         tasks, replay_numbers, count = self._matcher.match(self._undecided, self.log.running, horizon)
         if overdue and not final:
-            self._came_late = self.came_late
-            self._assumed_hostless_until, self._queue.earliest_added = self._matcher.unmatched_until, NEVER
+            self._host.records.expect_nothing_before(self._matcher.unmatched_until - SLACK_NS)
         self._undecided = self._undecided[count:]
         unfinished = join((self._undecided, self.log.running), RUN)
         self.timeline.add_collectives(self._fused.take(tasks, replay_numbers, unfinished["start"].min(initial=NEVER)))

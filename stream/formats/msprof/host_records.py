@@ -214,6 +214,10 @@ class HostRecords:
         is_impossible = is_too_early | (start > end) | ~self.clock.plausible(start)
         return np.where(is_impossible, 0, end)
 
+    def expect_nothing_before(self, ns: int) -> None:
+        """A record from before this time that is still to come has come late."""
+        self.used_until = max(self.used_until, self.clock.to_ticks(ns))
+
     def call_extent(self) -> tuple[int, int]:
         lows, highs = zip(self.calls.extent(), self.frames.extent(), strict=True)
         return min(lows), max(highs)

@@ -18,8 +18,7 @@ class LaunchQueue:
     def __init__(self, spool: Spool) -> None:
         self.contexts = Table(spool, LAUNCHED)  # the subtasks of the rows with Role.CONTEXTS
         self.added = self.backlog = 0
-        self.earliest_added = NEVER  # since someone last set it so
-        self._locker = ByteQueue(spool)
+        self._bytes = ByteQueue(spool)
         self._batches: deque[tuple[int, Ticket]] = deque()
 
     @property
@@ -28,11 +27,10 @@ class LaunchQueue:
 
     def append(self, rows: Array) -> None:
         earliest = int(rows["start"].min())
-        self._batches.append((earliest, self._locker.put(rows.view(np.uint8).data)))
+        self._batches.append((earliest, self._bytes.put(rows.view(np.uint8).data)))
         self.added, self.backlog = self.added + len(rows), self.backlog + len(rows)
-        self.earliest_added = min(self.earliest_added, earliest)
 
     def pop(self) -> Array:
-        rows = np.frombuffer(self._locker.take(self._batches.popleft()[1]), LAUNCHED)
+        rows = np.frombuffer(self._bytes.take(self._batches.popleft()[1]), LAUNCHED)
         self.backlog -= len(rows)
         return rows

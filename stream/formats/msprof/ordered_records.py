@@ -65,6 +65,10 @@ class OrderedRecords:
             self.reader.report_at(places[skips], Damage.MISSING_RECORDS, "records are missing before this one")
             follows_loss = np.append(skips | (breaks >= _BYTES_LOST), False)
             losses = self._losses(times, is_bad, follows_loss, intake)
+            if recording[0] != NO_TIME:
+                is_first_slice = (losses["start"] == NO_TIME) & (losses["first"] < 0) & (losses["end"] != NEVER)
+                began = np.minimum(self._clock.to_ticks(recording[0]), losses["end"])
+                losses["start"] = np.where(is_first_slice, began, losses["start"])
             times = times[~is_bad]
         self._latest = int(times[-1]) if len(times) else self._latest
         return SoundRecords(pick(records, ~is_bad), losses, records)
@@ -94,7 +98,7 @@ def _lone_skips(breaks: Array) -> Array:
 
 
 def as_blind_spots(losses: Array, clock: Clock) -> Array:
-    """A loss at either end of a stream is the moment next to its first or last record."""
+    """A loss with one unknown edge is the moment next to the other."""
     starts = np.where(losses["start"] == NO_TIME, losses["end"] - 1, losses["start"])
     ends = np.where(losses["end"] == NEVER, starts + 1, losses["end"])
     spots = np.zeros(len(losses), BLIND_SPOT)
