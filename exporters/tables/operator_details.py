@@ -21,6 +21,7 @@ HEADER = (
     *(f"{side} {time}" for side in ("Host", "Device") for time in _TIMES),
     *(f"Device {time} Duration With AICore(us)" for time in ("Self", "Total")),
 )
+MAX_OPEN_OPS = 16_384  # around one moment. The outer ones beyond this get no later work added
 _WORK = columns(i8="start end device core", u4="thread")  # a task's time, at the moment that it was asked for
 _OPERATOR = columns(i8="start end children self_device device self_core core", u4="thread name detail", u1="kind")
 
@@ -35,16 +36,20 @@ def write_operator_details(output: Output) -> Iterator[None]:
     yield from _find_work(store, work)
     unfinished = np.zeros(0, _OPERATOR)
     for low, high in slices(NO_TIME + 1, NEVER, store.ops, work):
-        begun = store.ops.starting(low, high)
-        ops = join((unfinished, convert(pick(begun, begun["kind"] <= OpKind.DATA_WAIT), _OPERATOR)), _OPERATOR)
-        _add_up(ops, len(unfinished), work.starting(low, high))
-        unfinished = pick(ops, ops["end"] >= high)
-        finished.add(pick(ops, (ops["end"] < high) & output.holds(ops["start"])))
-        yield
+        for begun, until in _with_next_start(store.ops.starting_in_batches(low, high), high):
+            ops = join((unfinished, convert(pick(begun, begun["kind"] <= OpKind.DATA_WAIT), _OPERATOR)), _OPERATOR)
+            _add_up(ops, len(unfinished), work.starting(low, until))
+            is_open = ops["end"] >= until
+            is_open[np.flatnonzero(is_open)[:-MAX_OPEN_OPS]] = False
+            unfinished, low = pick(ops, is_open), until
+            finished.add(pick(ops, ~is_open & output.holds(ops["start"])))
+            yield
     with output.open("operator_details.csv") as file:
         file.write(cells(*HEADER) + b"\r\n")
         for ops in (
-            batch[at : at + BLOCK_ROWS] for batch in finished.batches() for at in range(0, len(batch), BLOCK_ROWS)
+            batch[at : at + BLOCK_ROWS]
+            for batch in finished.batches(split_equal=True)
+            for at in range(0, len(batch), BLOCK_ROWS)
         ):
             total = ops["end"] - ops["start"]
             times = (
@@ -55,6 +60,14 @@ def write_operator_details(output: Output) -> Iterator[None]:
             texts = map_distinct(lambda name, detail: _texts(store, name, detail), object, ops["name"], ops["detail"])
             file.write(render(len(ops), texts, *(part for ns in times for part in (b",", microseconds(ns))), b"\r\n"))
             yield
+
+
+def _with_next_start(batches: Iterator[Array], end: int) -> Iterator[tuple[Array, int]]:
+    batch = next(batches)
+    for following in batches:
+        yield batch, int(following["start"][0])
+        batch = following
+    yield batch, end
 
 
 def _write_shapes(output: Output, shapes: Table) -> Iterator[None]:

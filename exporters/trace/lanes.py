@@ -5,6 +5,7 @@ import numpy as np
 from ...stream.columns.rows import Array
 
 MAX_LANES = 256
+MAX_DEPTH = 4096  # of the open slices that are remembered. No viewer shows as many
 
 
 class Lanes:
@@ -19,9 +20,11 @@ class Lanes:
         lasting = end > start
         starts, ends = np.append(np.full(len(outer), start[0]), start[lasting]), np.append(outer, end[lasting])
         if _nest(starts, ends):
-            self._open[0] = ends[ends > start[-1]].tolist()
+            self._open[0] = ends[ends > start[-1]][-MAX_DEPTH:].tolist()
             return None
-        return np.array(list(map(self._place, start.tolist(), end.tolist())))
+        lanes = np.array(list(map(self._place, start.tolist(), end.tolist())))
+        self._open = [ends[-MAX_DEPTH:] for ends in self._open]
+        return lanes
 
     def _place(self, start: int, end: int) -> int:
         for lane, ends in enumerate(self._open):

@@ -38,11 +38,15 @@ class Sorter:
         if (self._rows - self._written) * self.dtype.itemsize >= RUN_BYTES:
             self._write_run()
 
-    def batches(self) -> Iterator[Array]:
+    def batches(self, split_equal: bool = False) -> Iterator[Array]:
+        """With `split_equal`, a key that has very many rows comes in several batches."""
         self._write_run()
         samples = np.sort(np.concatenate([np.zeros(0, np.int64), *(samples for _, _, samples in self._runs)]))
         stride, self.dropped = BATCH_ROWS // SAMPLE_ROWS, 0
         for low, high in pairwise([NO_TIME * 2, *dict.fromkeys(samples[stride::stride].tolist()), NEVER * 2 - 1]):
+            if split_equal and samples.searchsorted(low, "right") - samples.searchsorted(low) > stride:
+                yield from self._parts(low, low + 1)
+                low += 1
             if parts := list(self._parts(low, high)):
                 yield self._sorted(parts)
 

@@ -6,7 +6,7 @@ blocks that can answer it, and later stages need no buffers of their own.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -81,16 +81,30 @@ class Table:
     def between(self, low: int, high: int, index: str = "time") -> Array:
         return join(self.overlapping(low, high, index), self.dtype)
 
+    def between_in_batches(self, low: int, high: int) -> Iterator[Array]:
+        """As `between`, in as few batches as fit in memory. Gives at least one."""
+        blocks = self.overlapping(low, high)
+        yield join(islice(blocks, CROWDED_BLOCKS), self.dtype)
+        while more := list(islice(blocks, CROWDED_BLOCKS)):
+            yield join(more, self.dtype)
+
     def most_rows(self, low: int, high: int, index: str = "time") -> int:
         """An upper bound on the rows that overlap `low..high`. It reads none of them."""
         return int(self._touching(low, high, index).sum()) * BLOCK_ROWS
 
     def containing(self, points: Array, index: str = "time") -> Array:
-        """The rows whose range holds at least one of the points."""
+        """The rows whose range holds at least one of the points.
+
+        Of very many rows with one start, the first and last blocks stand for all: the outermost and the innermost.
+        """
         points = np.append(np.sort(points), NEVER)
         first, last = self._columns[index]
         ranges = self._ranges[index]
-        blocks = self._read_blocks(_holding(ranges[:, 0], ranges[:, 1], points))
+        wanted = _holding(ranges[:, 0], ranges[:, 1], points)
+        if index == "time" and wanted.sum() > CROWDED_BLOCKS:
+            repeats = np.diff(self._samples) == 0
+            wanted[1:-2] &= ~(repeats[:-2] & repeats[1:-1] & repeats[2:])
+        blocks = self._read_blocks(wanted)
         return join((pick(rows, _holding(rows[first], rows[last], points)) for rows in blocks), self.dtype)
 
     def cuts(self) -> list[int]:
@@ -100,6 +114,15 @@ class Table:
     def starting(self, low: int, high: int) -> Array:
         """The rows with `low <= start < high`, sorted by start. At equal starts the longer row, a parent, is first."""
         return _by_start(self._starting(low, high), self.dtype)
+
+    def starting_in_batches(self, low: int, high: int) -> Iterator[Array]:
+        """As `starting`, for a slice that may have any number of rows with one time. Gives at least one batch."""
+        if self.most_rows(low, high) <= 2 * CROWDED_BLOCKS * BLOCK_ROWS:
+            yield self.starting(low, high)
+            return
+        batches = self.in_order(spans=[(low, high)])
+        yield next(batches, np.zeros(0, self.dtype))
+        yield from batches
 
     def in_order(self, *others: "Table", spans: Spans | None = ALWAYS) -> Iterator[Array]:
         """Batches of the rows that start in the spans, merged with those of other tables of the same type.

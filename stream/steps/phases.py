@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.intervals import Intervals
-from ..columns.rows import NO_TIME, Array, TaskFlag, computes, flagged, pick
+from ..columns.rows import NO_TIME, Array, TaskFlag, columns, computes, flagged, join, pick
 from ..columns.table import slices
 from ..store.store import Timeline
+
+_STARTED = columns(i8="start kernels unnamed")  # how many start at one time
+_NOTHING = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 class Occupancy(NamedTuple):
@@ -38,23 +41,30 @@ class Phases(NamedTuple):
 def occupancy(timeline: Timeline, low: int, high: int, vendor_view: bool = False) -> Iterator[Occupancy]:
     """In the vendor's view, a kernel that communicates is computing, and one with no host record is not."""
     for first, last in slices(low, high, timeline.tasks, timeline.collectives):
-        tasks, collectives = timeline.tasks.between(first, last), timeline.collectives.between(first, last)
-        collective = _covered(collectives, first, last)
-        if vendor_view:
-            is_compute = flagged(tasks, TaskFlag.COMPUTE) & ~flagged(tasks, TaskFlag.UNNAMED)
-        else:
-            is_compute = computes(tasks)
-            collective = collective.union(_covered(tasks, first, last, flagged(tasks, TaskFlag.COMMUNICATES)))
-        starts_here = (tasks["start"] >= first) & (tasks["start"] < last)
-        yield Occupancy(
-            low=first,
-            high=last,
-            compute=_covered(tasks, first, last, is_compute),
-            pipeline=_covered(collectives, first, last, flagged(collectives, TaskFlag.BUBBLE)),
-            collective=collective,
-            waits=_covered(tasks, first, last, flagged(tasks, TaskFlag.UNEXPLAINED_WAIT)),
-            unlaunched=pick(tasks, is_compute & (tasks["launch"] == NO_TIME) & starts_here),
-        )
+        compute = pipeline = collective = waits = _NOTHING
+        unlaunched = []
+        for rows in timeline.collectives.between_in_batches(first, last):
+            collective = _covered(rows, first, last).union(collective)
+            pipeline = _covered(rows, first, last, flagged(rows, TaskFlag.BUBBLE)).union(pipeline)
+        for rows in timeline.tasks.between_in_batches(first, last):
+            if vendor_view:
+                is_compute = flagged(rows, TaskFlag.COMPUTE) & ~flagged(rows, TaskFlag.UNNAMED)
+            else:
+                is_compute = computes(rows)
+                collective = collective.union(_covered(rows, first, last, flagged(rows, TaskFlag.COMMUNICATES)))
+            compute = _covered(rows, first, last, is_compute).union(compute)
+            waits = _covered(rows, first, last, flagged(rows, TaskFlag.UNEXPLAINED_WAIT)).union(waits)
+            starts_here = (rows["start"] >= first) & (rows["start"] < last)
+            unlaunched.append(_by_start(pick(rows, is_compute & (rows["launch"] == NO_TIME) & starts_here)))
+        yield Occupancy(first, last, compute, pipeline, collective, waits, join(unlaunched, _STARTED))
+
+
+def _by_start(kernels: Array) -> Array:
+    starts, place = np.unique(kernels["start"], return_inverse=True)
+    counts = np.zeros(len(starts), _STARTED)
+    counts["start"], counts["kernels"] = starts, np.bincount(place, minlength=len(starts))
+    counts["unnamed"] = np.bincount(place[flagged(kernels, TaskFlag.UNNAMED)], minlength=len(starts))
+    return counts
 
 
 def _covered(rows: Array, low: int, high: int, chosen: Array | slice = slice(None)) -> Intervals:
@@ -68,8 +78,9 @@ def phases(timeline: Timeline, starts: Array, ends: Array) -> Phases:
         busy = piece.compute.union(piece.collective)
         sets = piece.compute, piece.compute.union(piece.pipeline), busy, piece.collective, busy.union(piece.waits)
         totals[:5] += [each.length_before(edges) for each in sets]
-        kernels = piece.unlaunched, pick(piece.unlaunched, flagged(piece.unlaunched, TaskFlag.UNNAMED))
-        totals[5:] += [np.sort(each["start"]).searchsorted(edges) for each in kernels]
+        started = piece.unlaunched.take(np.argsort(piece.unlaunched["start"]))
+        before = started["start"].searchsorted(edges)
+        totals[5:] += [np.append(0, np.cumsum(started[column]))[before] for column in ("kernels", "unnamed")]
     in_windows = totals[:, len(starts) :] - totals[:, : len(starts)]
     compute, compute_or_pipeline, busy_ns, collective, busy_or_waiting, unlaunched, unnamed = in_windows
     return Phases(

@@ -35,7 +35,7 @@ class Device:
         self._host, self._store = host, store
         self._queue = host.launches.of(number)
         self.transfers = host.launches.transfers[number]
-        self._matcher = Matcher(self._queue, store.strings, host.records.is_v6, host.start_ns)
+        self._matcher = Matcher(self._queue, self.timeline.lost, store.strings, host.records.is_v6, host.start_ns)
         self._collectives = Collectives(host.operators, store.strings, self.transfers)
         self._fused = FusedOperators(host.records, host.operators, store.strings, number)
         self._undecided = np.zeros(0, RUN)
@@ -157,7 +157,6 @@ class Device:
     def _publish(self, final: bool) -> None:
         timeline, matcher, horizon = self.timeline, self._matcher, self._host.launches.horizon
         timeline.add_collectives(self._collectives.take_finished(matcher, horizon, final))
-        timeline.lost.append(convert(matcher.take_lost(), TASK))
         if final:
             timeline.launched_until = timeline.started_until = NEVER
             return

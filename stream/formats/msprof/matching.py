@@ -12,16 +12,19 @@ from ...columns.rows import (
     NEVER,
     NO_TIME,
     SECOND,
+    TASK,
     UNSET,
     Array,
     TaskFlag,
     column_at,
+    convert,
     flagged,
     join,
     leading,
     pick,
 )
 from ...columns.strings import Strings
+from ...columns.table import Table
 from .host_records import DISORDER_NS
 from .kernel_names import Role
 from .launch_queue import LAUNCHED, LaunchQueue
@@ -55,7 +58,8 @@ def _flag_waits(tasks: Array, runs: Array) -> None:
 
 
 class Matcher:
-    def __init__(self, launches: LaunchQueue, strings: Strings, is_v6: bool, warm_up_until: int) -> None:
+    def __init__(self, launches: LaunchQueue, lost: Table, strings: Strings, is_v6: bool, warm_up_until: int) -> None:
+        self._lost = lost
         self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
         self.standing = np.zeros(0, LAUNCHED)
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
@@ -70,7 +74,6 @@ class Matcher:
         self._last_end: dict[int, int] = {}  # by stream
         self._executes = np.zeros(0, LAUNCHED)  # the MODEL_EXECUTE that replays belong to
         self._replaying = False
-        self._lost: list[Array] = []
 
     def next_launch(self) -> int:
         """No row that is still in the spool was launched before this."""
@@ -81,11 +84,6 @@ class Matcher:
         awaited &= self.pending["start"] >= self._warm_up_until
         replay = self._executes["launch"].min(initial=NEVER) if self._replaying else NEVER
         return int(min(self.pending["launch"][awaited].min(initial=NEVER), replay, self.next_launch()))
-
-    def take_lost(self) -> Array:
-        lost, self._lost = join(self._lost, LAUNCHED), []
-        matters = flagged(lost, TaskFlag.KERNEL) | has_role(lost, Role.MASTER) & has_role(lost, Role.AWAITED)
-        return pick(lost, matters & ~has_role(lost, Role.SEEN) & (lost["start"] >= self._warm_up_until))
 
     def pull(self, until: int) -> None:
         while self._launches.backlog and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
@@ -267,9 +265,16 @@ class Matcher:
             if (running_since[rows] == NO_TIME).all():
                 passed[rows] |= np.maximum(time, self._last_end.get(stream, NO_TIME)) < progress - PATIENCE_NS
         pending["role"][seen] |= Role.SEEN
-        self._lost.append(pick(pending, passed))
+        self._record_lost(pick(pending, passed))
         self.pending = pick(pending, ~done & ~passed)
 
     def _lose(self, lost: Array) -> None:
-        self._lost.append(pick(self.pending, lost))
+        self._record_lost(pick(self.pending, lost))
         self.pending = pick(self.pending, ~lost)
+
+    def _record_lost(self, rows: Array) -> None:
+        if not len(rows):
+            return
+        is_work = flagged(rows, TaskFlag.KERNEL) | has_role(rows, Role.MASTER) & has_role(rows, Role.AWAITED)
+        is_missed = is_work & ~has_role(rows, Role.SEEN) & (rows["start"] >= self._warm_up_until)
+        self._lost.append(convert(pick(rows, is_missed), TASK))
