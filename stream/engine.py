@@ -156,7 +156,7 @@ class Engine:
         self.refresh(final)
         yield from self.framework.poll(self.prof.host_control if self.prof else None, now, final)
         if self.prof:
-            yield from self.prof.poll(now, final, hold_devices=not final and self._awaits_layout(now))
+            yield from self.prof.poll(now, final, awaits_layout=not final and self._awaits_layout(now))
         store = self.store
         if final:
             yield from self._import()
@@ -193,7 +193,7 @@ class Engine:
         """A short window's device data lands just before the metadata that says which of its sends are bubble."""
         if self.framework.name != "torch_npu" or self.framework.knows_layout or not self.prof:
             return False
-        is_stopping = self.prof.has_transfers and any(each.ended for each in self.prof.device_controls.values())
+        is_stopping = any(each.ended for each in self.prof.device_controls.values())
         if now is not None:
             self._long_stopping.observe(now, is_stopping)
         return is_stopping and not self._long_stopping.value

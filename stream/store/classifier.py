@@ -84,7 +84,9 @@ def _is_known_collective(name: str) -> bool:
     function = re.split("[<(]", name.replace("(anonymous namespace)", "")[:1000], maxsplit=1)[0].rpartition("/")[2]
     if _LIBRARY.match(function):
         return True
-    return bool(_COMMUNICATION.search(function)) and not _FUSED_WITH_COMPUTE.search(function)
+    # `aclnnAll_ReduceAll` is an API and an op type, and no all-reduce.
+    words = function.replace("_", " ") if function.startswith("aclnn") else function
+    return bool(_COMMUNICATION.search(words)) and not _FUSED_WITH_COMPUTE.search(function)
 
 
 class Classifier:

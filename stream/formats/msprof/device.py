@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.rows import BLIND_SPOT, NEVER, NO_TIME, TASK, Array, Blindness, TaskFlag, convert, flagged, join, pick
+from ...columns.rows import BLIND_SPOT, NEVER, NO_TIME, TASK, Array, Blindness, TaskFlag, convert, join, pick
 from ...store.clock import Clock
 from ...store.store import Store
 from ...waiting import DUE_SECONDS, Delayed
@@ -35,7 +35,7 @@ class Device:
         self._host, self._store = host, store
         self._queue = host.launches.of(number)
         self.transfers = host.launches.transfers[number]
-        self._matcher = Matcher(self._queue, self.timeline.lost, store.strings, host.records.is_v6, host.start_ns)
+        self._matcher = Matcher(self._queue, self.timeline, store.strings, host.records.is_v6, host.start_ns)
         self._collectives = Collectives(host.operators, store.strings, self.transfers)
         self._fused = FusedOperators(host.records, host.operators, store.strings, number)
         self._undecided = np.zeros(0, RUN)
@@ -133,9 +133,8 @@ class Device:
         return count > 0
 
     def _note_backlog(self, tasks: Array) -> None:
-        if len(early := pick(tasks, (tasks["launch"] < self._host.start_ns) & (tasks["launch"] != NO_TIME))):
-            ends = early["end"][flagged(early, TaskFlag.KERNEL | TaskFlag.COLLECTIVE)]
-            self.timeline.backlog_until = int(ends.max(initial=self.timeline.backlog_until))
+        is_early = (tasks["launch"] < self._host.start_ns) & (tasks["launch"] != NO_TIME)
+        self.timeline.backlog_until = int(tasks["end"][is_early].max(initial=self.timeline.backlog_until))
 
     def _note_stray_waits(self, tasks: Array) -> None:
         """A launch of FFTS+ that waits for a peer is a collective. If it is not, a host record is lost or wrong."""

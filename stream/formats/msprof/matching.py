@@ -24,10 +24,11 @@ from ...columns.rows import (
     pick,
 )
 from ...columns.strings import Strings
-from ...columns.table import Table
+from ...store.timeline import Timeline
 from .host_records import DISORDER_NS
 from .kernel_names import Role
 from .launch_queue import LAUNCHED, LaunchQueue
+from .replay_gaps import ReplayGaps
 from .task_log import DEVICE_TYPES, WHOLE, run_key
 from .vocabulary import AI_CORE_WORK
 
@@ -58,8 +59,10 @@ def _flag_waits(tasks: Array, runs: Array) -> None:
 
 
 class Matcher:
-    def __init__(self, launches: LaunchQueue, lost: Table, strings: Strings, is_v6: bool, warm_up_until: int) -> None:
-        self._lost = lost
+    def __init__(
+        self, launches: LaunchQueue, timeline: Timeline, strings: Strings, is_v6: bool, warm_up_until: int
+    ) -> None:
+        self._timeline, self._replay_gaps = timeline, ReplayGaps()
         self.pending = np.zeros(0, LAUNCHED)  # launched, and not yet seen to end
         self.standing = np.zeros(0, LAUNCHED)
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
@@ -122,6 +125,9 @@ class Matcher:
             self._lead, self._lag = max(self._lead or 0, -int(lags.min())), max(0, int(lags.min()))
         self._fill(tasks, runs, unmatched=(own < 0) & (replayed < 0))
         replay_numbers = self._replay(tasks, replayed, is_whole, later, slack)
+        if len(in_graph := np.flatnonzero((replayed >= 0) & is_whole)):
+            gaps = self._replay_gaps.find(self.standing, replayed[in_graph], runs.take(in_graph))
+            self._timeline.add_blind_spots(pick(gaps, gaps["start"] >= self.start_ns))
         self._retire(own, is_whole, tasks, later)
         _flag_waits(tasks, runs)
         shown = (runs["hidden"] == 0) & (runs["end"] >= self.start_ns)
@@ -277,4 +283,4 @@ class Matcher:
             return
         is_work = flagged(rows, TaskFlag.KERNEL) | has_role(rows, Role.MASTER) & has_role(rows, Role.AWAITED)
         is_missed = is_work & ~has_role(rows, Role.SEEN) & (rows["start"] >= self._warm_up_until)
-        self._lost.append(convert(pick(rows, is_missed), TASK))
+        self._timeline.lost.append(convert(pick(rows, is_missed), TASK))

@@ -91,10 +91,6 @@ class ProfReader:
         return len({bool(self._logged), self._has_tracks}) > 1 or (self._has_tracks and not has_calls)
 
     @property
-    def has_transfers(self) -> bool:
-        return bool(self._host and self._host.operators.has_transfers)
-
-    @property
     def dictionary(self) -> Dictionary:
         return self._dictionary
 
@@ -151,8 +147,11 @@ class ProfReader:
         while self._changed:
             self._changed.pop().refresh()
 
-    def poll(self, now: float | None, final: bool, hold_devices: bool = False) -> Iterator[None]:
-        """Decodes what can be decoded, yielding between batches."""
+    def poll(self, now: float | None, final: bool, awaits_layout: bool = False) -> Iterator[None]:
+        """Decodes what can be decoded, yielding between batches.
+
+        With `awaits_layout`, the device's log is left for later if there are sends that the layout will classify.
+        """
         if now is not None:
             for inbox in self.inboxes.values():
                 inbox.caught_up(now)
@@ -179,11 +178,12 @@ class ProfReader:
         if host.records.wide_streams is None and (host_final or host.launches.resolved):
             host.records.wide_streams = False
         self._open_devices(host)
+        can_wait |= awaits_layout and host.operators.has_transfers
         for device in self._devices.values() if host.records.wide_streams is not None else ():
             if now is not None:
                 device.caught_up(now)
                 device.expect_end()
-            while not (can_wait or hold_devices) and device.advance(final):
+            while not can_wait and device.advance(final):
                 yield
         for trace in self._step_traces.values():
             while piece := trace.inbox.take(final):
