@@ -103,7 +103,7 @@ def _find_work(store: Store, work: Table) -> Iterator[None]:
                     found["core"] = found["device"] * (on_core | flagged(rows, TaskFlag.AI_CORE))
                 by_time.add(found)
                 yield
-    for rows in by_time.batches():
+    for rows in by_time.batches(split_equal=True):
         work.append(rows)
 
 

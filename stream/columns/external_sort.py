@@ -45,7 +45,7 @@ class Sorter:
         stride, self.dropped = BATCH_ROWS // SAMPLE_ROWS, 0
         for low, high in pairwise([NO_TIME * 2, *dict.fromkeys(samples[stride::stride].tolist()), NEVER * 2 - 1]):
             if split_equal and samples.searchsorted(low, "right") - samples.searchsorted(low) > stride:
-                yield from self._parts(low, low + 1)
+                yield from (self._sorted([part]) for part in self._parts(low, low + 1))
                 low += 1
             if parts := list(self._parts(low, high)):
                 yield self._sorted(parts)

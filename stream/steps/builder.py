@@ -80,10 +80,9 @@ class StepBuilder:
         rows, marks, owned, is_outlier = rows[:count], marks[:count], owned[:count], is_outlier[:count]
         steps = self._host_steps(rows, marks, clock)
         if timeline and assigned:
-            self._add_device_phases(timeline, steps, rows, assigned)
-        for place in np.flatnonzero(is_outlier).tolist():
-            mark_incomplete(steps[place], completeness.BAD_TIME)
-            self._rejected_lead = int(owned["lead"][place])
+            self._add_device_phases(timeline, steps, rows, assigned, is_outlier.tolist())
+        if is_outlier.any():
+            self._rejected_lead = int(owned["lead"][is_outlier][-1])
         for phase in PHASES:
             rows[phase] = [-1 if (ns := getattr(step, f"{phase}_ns")) is None else ns for step in steps]
         self.table.append(rows)
@@ -197,7 +196,9 @@ class StepBuilder:
             steps.append(step)
         return steps
 
-    def _add_device_phases(self, timeline: Timeline, steps: list[Step], rows: Array, assigned: TaskAssignment) -> None:
+    def _add_device_phases(
+        self, timeline: Timeline, steps: list[Step], rows: Array, assigned: TaskAssignment, has_lone_lead: list[bool]
+    ) -> None:
         # A rise of the offset would show the same device time twice. It counts as free instead.
         ends = np.maximum.accumulate(np.maximum(rows["end"] - rows["offset"], self._device_end))
         starts = np.maximum(rows["start"] - rows["offset"], np.append(self._device_end, ends[:-1]))
@@ -216,14 +217,17 @@ class StepBuilder:
                 continue
             low, high = start - offset, end - offset
             cause = blindness(timeline.blind_spots, low, high) or self._host_blindness(found, mark_start, mark_end, end)
+            cause = cause or (completeness.BAD_TIME if has_lone_lead[index] else None)
             is_known = not cause
             if is_known and 0 < counts.lost <= completeness.MAX_UNKNOWN_SHARE * counts.work:
                 is_known = is_mostly_known(self._store, timeline, low, high, assigned.lost_by(index))
-            if cause:
-                mark_incomplete(step, cause)
             if add_phases(step, timeline, found, counts, is_known):
                 step.clock_offset_ns = offset
                 step.preparing_ns = max(0, first_starts[index] + offset - start) if task_counts[index] else None
+            if cause:
+                mark_incomplete(step, cause)
+            if cause and not step.kernels:
+                step.kernels = step.linked_kernels = None
 
     def _host_blindness(self, found: Phases, mark_start: int, mark_end: int, end: int) -> str | None:
         """A collective whose launch record is lost would pass for free time or for a kernel."""

@@ -80,8 +80,11 @@ class TaskAssignment:
             return
         leads, owner, before = leads[own], owner[own], largest.copy()
         np.maximum.at(largest, owner, leads)
-        np.maximum(second, before * (before < largest), out=second)
-        np.maximum.at(second, owner, leads * (leads < largest[owner]))
+        is_largest = leads == largest[owner]
+        np.maximum.at(second, owner, leads * ~is_largest)
+        # A new largest lead displaces the old one, and so does an equal one.
+        count = np.bincount(owner[is_largest], minlength=len(largest))
+        np.maximum(second, np.where(count > 1, largest, before * count), out=second)
 
     def _add_tasks(self, tasks: Array, owner: Array) -> None:
         totals, is_kernel = self.totals, computes(tasks)

@@ -34,7 +34,7 @@ class LargestLead:
 
 
 def without_outliers(leads: Array, second_leads: Array, offset: int, rejected: int) -> tuple[Array, Array]:
-    """Each step's largest lead that is not a bad time, and which steps have a bad one.
+    """Each step's largest lead that is not a bad time, and which steps have a lone lead and so no sure phases.
 
     `offset` is the lead that earlier steps showed. `rejected` is the last that was taken for bad: if a like one comes
     again, it was the clock after all.
@@ -42,6 +42,8 @@ def without_outliers(leads: Array, second_leads: Array, offset: int, rejected: i
     leads, is_outlier = leads.copy(), np.zeros(len(leads), bool)
     for place in np.flatnonzero(leads - second_leads > MAX_LONE_LEAD_NS).tolist():
         lead, known = int(leads[place]), int(leads[:place].max(initial=offset))
-        if lead - known > MAX_LONE_LEAD_NS and abs(lead - rejected) > MAX_LONE_LEAD_NS:
-            leads[place], is_outlier[place], rejected = second_leads[place], True, lead
+        if lead - known > MAX_LONE_LEAD_NS:
+            is_outlier[place] = True
+            if abs(lead - rejected) > MAX_LONE_LEAD_NS:
+                leads[place], rejected = second_leads[place], lead
     return leads, is_outlier

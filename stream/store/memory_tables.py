@@ -149,7 +149,7 @@ class Memory:
 
     def records(self) -> Iterator[Array]:
         """The allocators' totals, in time order."""
-        for rows in self._records.batches() if self._has_records else ():
+        for rows in self._records.batches(split_equal=True) if self._has_records else ():
             stands_in = rows["pool"] == Pool.STAND_IN
             if ("records", Pool.FRAMEWORK) in self._sources:
                 rows = pick(rows, ~stands_in)
@@ -159,10 +159,10 @@ class Memory:
                 yield self.placed(rows.take(np.lexsort((rows["pool"], rows["start"]))))
 
     def samples(self) -> Iterator[Array]:
-        return map(self.placed, self._samples.batches() if self._has_samples else ())
+        return map(self.placed, self._samples.batches(split_equal=True) if self._has_samples else ())
 
     def modules(self) -> Iterator[Array]:
-        for rows in self._modules.batches() if self._has_modules else ():
+        for rows in self._modules.batches(split_equal=True) if self._has_modules else ():
             yield rows.take(np.lexsort((rows["start"], rows["place"])))
 
     def placed(self, rows: Array) -> Array:

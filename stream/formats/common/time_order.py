@@ -12,6 +12,7 @@ from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ...columns.rows import NEVER, NO_TIME, SECOND, Array, join
 from ...store.clock import Clock
@@ -62,7 +63,11 @@ def thread_neighbours(times: Array, threads: Array) -> tuple[Array, Array]:
 
 
 class TimeOrder:
-    """One file's records. With `is_sorted`, they all count as one thread's, and a run of bad times shows too."""
+    """One file's records.
+
+    `is_sorted` is for a device's log, whose streams stand for threads. It is nearly in order as a whole, so a run of
+    bad times shows too, and records that are in order need not wait for the next one of their stream.
+    """
 
     def __init__(self, clock: Clock, is_sorted: bool = False) -> None:
         self.came_late = False
@@ -103,12 +108,13 @@ class TimeOrder:
         """How many of the last records wait for those that follow."""
         if not self._is_sorted and intake == Intake.MORE_FOLLOWS:
             return REACH
-        times = self.window[0][-BLOCK_REACH - 1 :]
-        jumps = np.abs(np.diff(times, prepend=times[:1]))
+        times = self.window[0][-REACH - 1 :]
+        jumps = np.diff(times, prepend=times[:1])
         if intake == Intake.CAUGHT_UP:
-            return int((jumps[-1:] > self._clock.ticks_in(LONGEST_SILENCE_NS)).any())
-        if len(far := np.flatnonzero(jumps > self._far)):
-            return len(times) - int(far[0])
+            return int((np.abs(jumps[-1:]) > self._clock.ticks_in(LONGEST_SILENCE_NS)).any())
+        is_odd = (jumps < -self._near) | (jumps > self._far)
+        if is_odd.any():
+            return len(times) - int(is_odd.argmax()) + 1
         return int(len(times) == 1 or (jumps[-1:] > self._near).any())
 
     def _judge(
@@ -128,7 +134,23 @@ class TimeOrder:
         is_last = (after == NEVER) & (before != NO_TIME) & (np.arange(len(times)) >= len(times) - REACH)
         witness = np.where(before == NO_TIME, np.minimum(times, start), before)
         is_near = outliers(times, witness, np.where(is_last, end, after), self._near)
+        if self._is_sorted:
+            following = np.append(times[1:], end)
+            is_above_next = times - self._near > following
+            is_near &= is_above_next | (times < before)
+            is_near[self._above_all_that_follow(times, np.flatnonzero(is_above_next), start, end)] = True
         return is_far, is_near & ~is_far, before
+
+    def _above_all_that_follow(self, times: Array, places: Array, start: int, end: int) -> Array:
+        """A stream that is seldom used has no neighbour to judge by, but no record is written before its time."""
+        padded = np.concatenate(
+            ([start], np.where(times == IMPLAUSIBLE, NO_TIME, times), np.full(BLOCK_REACH, NO_TIME))
+        )
+        highest = sliding_window_view(padded[2:], BLOCK_REACH)[places].max(axis=1)
+        highest[places == len(times) - 1] = end
+        is_above = (times[places] - self._near > highest) & (padded[places] - self._near <= highest)
+        found: Array = places[is_above]
+        return found
 
     def _bounds(self, times: Array, intake: Intake, recording: tuple[int, int]) -> tuple[int, int]:
         """What stands for the records before the first and after the last."""

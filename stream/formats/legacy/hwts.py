@@ -41,8 +41,8 @@ def _read(target: Target, stream: Slices, ids: TaskIds, is_live: bool) -> Iterat
         inbox.problems = Problems()  # the live reader has counted them
     log = TaskLog(inbox, counter_clock(target, stream.device), is_v6=False)
     for piece in chain(stream.pieces(), [None]):
-        target.add_records(log.add(piece))
-        runs, blind_spots = log.take(Intake.MORE_FOLLOWS if piece else Intake.ENDED, (NO_TIME, NEVER), wide=False)
+        target.add_records(log.add(piece, wide=False))
+        runs, blind_spots = log.take(Intake.MORE_FOLLOWS if piece else Intake.ENDED, (NO_TIME, NEVER))
         if len(blind_spots) and not is_live:
             target.store.device(stream.device).add_blind_spots(blind_spots)
         _stage(target, device, runs, ids)

@@ -9,7 +9,7 @@ from ...columns.rows import COLLECTIVE, UNSET, Array, TaskFlag, column_at, conve
 from ...columns.table import Table
 from ...store.store import Store
 from .host_records import HostRecords
-from .kernel_names import Notes
+from .kernel_names import Notes, Role
 from .vocabulary import HCCL_DATA_TYPES, HCCL_ELEMENT_BYTES, spell
 
 # `start` and `end` are the node's, and `name` still lacks the number of the run.
@@ -22,7 +22,7 @@ class Operators:
         self._host, self._strings, self._start_ns = host, store.strings, start_ns
         self._classifier = store.classifier
         self.has_transfers = False  # some sends or receives may be the pipeline's
-        self._counts: Counter[tuple[int, int, bool]] = Counter()
+        self._counts: Counter[tuple[int, int, bool, bool]] = Counter()
         self._latest: dict[int, tuple[int, int]] = {}  # by thread: a node's tasks may come in two batches
 
     def register(self, nodes: Array, node: Array, tasks: Array, devices: Array) -> Array:
@@ -35,14 +35,16 @@ class Operators:
         groups = self._describe(operators, own)
         serials, is_new = [], np.zeros(len(own), bool)
         names, count = [], len(self.table)
-        facts = own["thread"], own["start"], own["item"], groups, devices[first[order]], operators["start"]
-        for index, (thread, begin, item, group, device, start) in enumerate(
+        # A graph may have been loaded long ago, but it runs while recording.
+        is_early = (operators["start"] < self._start_ns) & (leaders["role"] & Role.STANDING == 0)
+        facts = own["thread"], own["start"], own["item"], groups, devices[first[order]], is_early
+        for index, (thread, begin, item, group, device, early) in enumerate(
             zip(*(f.tolist() for f in facts), strict=True)
         ):
             if self._latest.get(thread, (None,))[0] != begin:
                 self._latest[thread] = begin, count
                 count, is_new[index] = count + 1, True
-                names.append(self.name(self._host.dictionary.text(item), group, device, start))
+                names.append(self.name(self._host.dictionary.text(item), group, device, early))
             serials.append(self._latest[thread][1])
         operators["serial"] = serials
         operators["name"][is_new] = names
@@ -50,12 +52,11 @@ class Operators:
         found: Array = operators["serial"][np.argsort(order)][inverse]
         return found
 
-    def name(self, item: str, group: int, device: int, start: int) -> int:
-        index = -1
-        if start >= self._start_ns:
-            key = device, group, "AicpuKernel" in item
-            index = self._counts[key]
-            self._counts[key] += 1
+    def name(self, item: str, group: int, device: int, is_early: bool) -> int:
+        """A group's operators count from 0 in the order of their launches, and those of a warm-up from -1 down."""
+        key = device, group, "AicpuKernel" in item, is_early
+        self._counts[key] += 1
+        index = -self._counts[key] if is_early else self._counts[key] - 1
         return self._strings.intern(f"{item}_{str(group)[-3:]}_{index}")
 
     def classify(self, item: str, group: int) -> tuple[int, int, int]:

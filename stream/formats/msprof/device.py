@@ -88,24 +88,23 @@ class Device:
         log = self.log
         if log is None or self._control is None or self._log_has_ended or len(self._undecided):
             return False
-        piece = log.inbox.take(final)
+        piece, wide = log.inbox.take(final), bool(self._host.records.wide_streams)
         if piece:
-            self._store.records[log.inbox.format] += log.add(piece)
+            self._store.records[log.inbox.format] += log.add(piece, wide)
             self._took_last = False
         intake = Intake.MORE_FOLLOWS
         if log.inbox.drained and final:
             # Only asking for more shows that the last slices are missing.
             while log.inbox.take(final):
                 pass
-            log.add(None)
+            log.add(None, wide)
             intake, self._log_has_ended = Intake.ENDED, True
         elif log.inbox.drained and self._may_take_last and (piece or log.holds_records):
             intake, self._may_take_last, self._took_last = Intake.CAUGHT_UP, False, True
         elif piece is None:
             self._may_take_last = False
             return False
-        wide = bool(self._host.records.wide_streams)
-        self._undecided, blind_spots = log.take(intake, self._control.recording(SLACK_NS), wide)
+        self._undecided, blind_spots = log.take(intake, self._control.recording(SLACK_NS))
         # What a warm-up has lost is no loss.
         self.timeline.add_blind_spots(pick(blind_spots, blind_spots["end"] >= self._control.start_ns))
         self._came_late |= bool((self._undecided["start"] < self._assumed_lost_until).any())

@@ -60,7 +60,7 @@ class FusedOperators:
         item = self._strings[int(row["name"])]
         key = int(row["model"]), int(row["stream"]), int(row["task"])
         stem = self._replayed_names.get(key) if replay > 1 else None
-        stem = stem or self._operators.name(item, group, self._device, int(row["start"]))
+        stem = stem or self._operators.name(item, group, self._device, is_early=False)
         if row["role"] & Role.STANDING:
             self._replayed_names[key] = stem
         operator["name"], operator["detail"] = self._strings.intern(f"{self._strings[stem]}_{replay}"), 0

@@ -100,7 +100,7 @@ class ProfReader:
 
     @property
     def call_extent(self) -> tuple[int, int]:
-        if self._host is None or not self._store.call_count:
+        if self._host is None or not (len(self._host.records.calls) or len(self._host.records.frames)):
             return NEVER, NO_TIME
         low, high = self._host.records.clock.to_ns(np.array(self._host.records.call_extent())).tolist()
         return low, high

@@ -77,7 +77,7 @@ class TaskLog:
     def holds_records(self) -> bool:
         return self._records.order.held > 0
 
-    def add(self, piece: Piece | None) -> int:
+    def add(self, piece: Piece | None, wide: bool) -> int:
         """Gives the number of records. No piece means that the log has ended."""
         records = self._reader.read(piece)
         head, is_hwts = records["head"], self._dtype is _HWTS
@@ -89,17 +89,18 @@ class TaskLog:
             self.unknown_kinds.update(dict(enumerate(np.bincount(kind[is_unknown]).tolist())))
             self._first_unknown = np.append(self._first_unknown, self._reader.places()[is_unknown][:1])[:1]
         counters = head >> (4 if is_hwts else 6) & 15
-        self._records.add(records, records["time"], np.zeros(len(records), np.uint8), is_edge, counters)
+        edges = self._edges(records, wide)
+        self._records.add(edges, records["time"], edges["key"] >> 48, is_edge, counters)
         return len(records)
 
-    def take(self, intake: Intake, recording: tuple[int, int], wide: bool) -> Logged:
+    def take(self, intake: Intake, recording: tuple[int, int]) -> Logged:
         found = self._records.take(intake, recording)
-        edges = self._edges(found.records, wide)
+        edges = found.records
         self.progress = int(edges["start"].max(initial=self.progress))
         # A bad time belongs to the task that it starts or ends, and not to the idle time on its other side.
         losses = found.losses
         lone = np.flatnonzero(losses["first"] >= 0)
-        is_end = found.judged["head"][losses["first"][lone]] & 1 == 1
+        is_end = found.judged["is_end"][losses["first"][lone]] == 1
         losses["end"][lone[is_end & (losses["start"][lone] != NO_TIME)]] = NEVER
         losses["start"][lone[~is_end & (losses["end"][lone] != NEVER)]] = NO_TIME
         return Logged(self._pair(join((self.running, edges), RUN)), as_blind_spots(losses, self.clock))
@@ -116,7 +117,7 @@ class TaskLog:
 
     def _edges(self, records: Array, wide: bool) -> Array:
         edges = np.zeros(len(records), RUN)
-        edges["start"] = self.clock.to_ns(records["time"])
+        edges["start"] = self.clock.to_ns(records["time"] * self.clock.plausible(records["time"]))
         edges["is_end"] = records["head"] & 1
         edges["type"] = entry = records["head"] >> 10
         if self._dtype is _HWTS:
