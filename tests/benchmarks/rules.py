@@ -20,6 +20,7 @@ from stepwatch.stream.simulator import Fault, Job
 from support import prometheus
 from support.commands import Daemon, stepwatch
 from support.files import write_job
+from support.recent import starting_now
 
 HOSTS = 128
 SECONDS = 120
@@ -28,7 +29,8 @@ SECONDS = 120
 def fleet_scrape(folder):
     with Daemon(folder) as daemon:
         write_job(
-            daemon.root / "run", Job(stages=2, replicas=4, steps=30, level=1, faults=(Fault(20, 1, "stall", 10**8),))
+            daemon.root / "run",
+            starting_now(Job(stages=2, replicas=4, steps=30, level=1, faults=(Fault(20, 1, "stall", 10**8),))),
         )
         daemon.wait_until_closed(8)
         lines = [line for line in daemon.get("/metrics")[1].splitlines() if "device=" in line]
