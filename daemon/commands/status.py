@@ -1,5 +1,6 @@
 """`stepwatch status`: a running daemon's series and captures, on a terminal."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ _STYLES = {"recording": "green", "hung": "red", "killed": "red", "overdue": "red
 
 def show_status(client: Client, watch: bool) -> None:
     screen = terminal.console()
+    # More people may read a file than may read the captures, so only a terminal gets the token.
+    screen.print(f"Status page: {client.status_page(with_token=sys.stdout.isatty())}", soft_wrap=True)
     if not watch:
         screen.print(_status(client))
         return

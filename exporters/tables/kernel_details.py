@@ -76,13 +76,15 @@ def write_kernel_details(output: Output) -> Iterator[None]:
 
 def _kernels_and_collectives(store: Store, timeline: Timeline) -> Iterator[Array]:
     for low, high in slices(NO_TIME + 1, NEVER, timeline.tasks, timeline.collectives):
-        tasks, collectives = timeline.tasks.starting(low, high), convert(timeline.collectives.starting(low, high), TASK)
+        collectives = convert(timeline.collectives.starting(low, high), TASK)
         collectives["type"] = store.strings.intern(store.dialect.collective_core)
         collectives["stream"] = collectives["task"] = collectives["context"] = UNSET
         collectives["detail"], collectives["flags"] = 0, 0
-        rows = join((pick(tasks, flagged(tasks, TaskFlag.KERNEL)), collectives), TASK)
-        if len(rows):
-            yield rows.take(np.argsort(rows["start"], kind="stable"))
+        # There is more than one batch only where very many tasks have the same time.
+        for tasks in timeline.tasks.starting_in_batches(low, high):
+            rows, collectives = join((pick(tasks, flagged(tasks, TaskFlag.KERNEL)), collectives), TASK), collectives[:0]
+            if len(rows):
+                yield rows.take(np.argsort(rows["start"], kind="stable"))
 
 
 def _columns(store: Store, rows: Array, op_names: Array, wait: Array, detailed: bool) -> list[Part]:
