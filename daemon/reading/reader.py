@@ -175,15 +175,11 @@ class Reading:
         )
 
     def has_export_for_lost_files(self) -> bool:
-        """Whether raw files were deleted before they were read to their end, and a new reading would use an export."""
+        """Whether raw files were deleted before they were read to their end, and an export may have the rest."""
         tail = self.tail
-        if not tail.deleted or (self.has_ended() and not self.awaits_files() and not tail.lost_an_open_slice()):
+        if not (tail.has_lost_raw_files and tail.has_export):
             return False
-        if not (unread := list(filter(self.is_outranked, tail.imports))):
-            return False
-        fresh = Tail(self.source)
-        fresh.survey()
-        return any(name in fresh.files for name in unread)
+        return not self.has_ended() or self.awaits_files() or tail.lost_an_open_slice()
 
     def amounts_read(self) -> dict[str, int]:
         """Numbers that a later reading of the same files will reach too."""

@@ -123,8 +123,8 @@ class Tail:
         self._clock = clock
         self.files: dict[str, File] = {}
         self.errors: dict[str, str] = {}  # why files or folders cannot be read
-        self.imports: list[str] = []  # the names of its exports, and of other files that are not live streams
-        self.deleted: set[str] = set()
+        self.has_export = False
+        self._deleted: set[str] = set()  # of the live streams
         self.changed_ns = self.modified_ns = 0  # the latest of any file that has been read
         self.whole_bytes = 0  # of the files that are left to their readers
         self._identifying: list[str] = []
@@ -141,9 +141,13 @@ class Tail:
         files = (self.files[name] for name in self._identifying)
         return {file.name: head for file in files if (head := file.head_crc32) is not None}
 
+    @property
+    def has_lost_raw_files(self) -> bool:
+        return bool(self._deleted)
+
     def lost_an_open_slice(self) -> bool:
         """Whether a slice was deleted before we saw it closed. Further ones may have come and gone unseen."""
-        slices = (name for name in self.deleted if self.files[name].order[0] in (_HOST, _DEVICE))
+        slices = (name for name in self._deleted if self.files[name].order[0] in (_HOST, _DEVICE))
         return any(f"{name}.done" not in self.files for name in slices)
 
     def temporary_changed_ns(self) -> int:
@@ -209,7 +213,8 @@ class Tail:
             except FileNotFoundError:
                 file.close()
                 del self._active[file.name]
-                self.deleted.add(file.name)
+                if not file.is_import:
+                    self._deleted.add(file.name)
                 continue
             except OSError as error:
                 file.close()
@@ -233,8 +238,8 @@ class Tail:
         if name not in self.files:
             file = self.files[name] = self._active[name] = _new_file(name, bool(self._source.file))
             self._unannounced.append(name)
-            if file.is_import and ".slice_" not in name:
-                self.imports.append(name)
+            if file.is_import and (file_format := registry.file_format_of(name)):
+                self.has_export |= not file_format.is_raw
             if file.order[0] in (_CONTROL, _FRAMEWORK) and is_identifying(name):
                 self._identifying.append(name)
 

@@ -90,9 +90,10 @@ def test_a_stripped_capture_is_not_read_or_written_again(tmp_path):
         assert (daemon.total("read_bytes_total"), len(Results.under(daemon.output))) == (0, 1)
 
 
+@pytest.mark.parametrize("slice_bytes", [4096, 2 << 20], ids=["some device slices", "no device slice"])
 @pytest.mark.parametrize("seconds", [2, 700], ids=["open", "incomplete"])
-def test_steps_whose_raw_files_were_deleted_unread_come_from_the_export(seconds, tmp_path):
-    first, rest, truth = halves(LONG)
+def test_steps_whose_raw_files_were_deleted_unread_come_from_the_export(seconds, slice_bytes, tmp_path):
+    first, rest, truth = halves(replace(LONG, slice_bytes=slice_bytes))
     with InProcessDaemon(tmp_path) as daemon:
         capture = write_files(daemon.root / "job" / NAME, first)
         daemon.run_for(seconds)
