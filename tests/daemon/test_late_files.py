@@ -19,6 +19,7 @@ JOBS = {
     "mindspore": JOB,
     "torch": replace(JOB, framework="torch", level=1),
     "device marks": replace(JOB, framework="none", marks="device"),
+    "long": replace(JOB, steps=40, run_ahead=1, collectives="aicpu", level=1),
 }
 each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 
@@ -78,6 +79,7 @@ def record(counters, job, period_of):
     ("late", "seconds"),
     [
         ("task_track", 8),
+        ("task_track", 60),
         ("api_event", 8),
         ("stars_soc", 60),
         ("op_range", 8),
@@ -101,7 +103,7 @@ def test_each_file_shows_its_growth_at_its_own_pace(counters, job, seed):
 
 
 @each_job
-@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+@pytest.mark.parametrize("seed", [None, 0, 1, 7])
 def test_a_finished_capture_is_copied_slowly(counters, job, seed):
     files = files_of(simulated(job)[0])
     names = sorted(files, key=lambda name: (name.split("/")[:-1], name))  # This is rsync's order.
