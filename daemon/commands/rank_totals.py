@@ -50,7 +50,7 @@ class CaptureTotals:
             rank.name = " ".join(filter(None, (reading.worker, unit)))
             rank.process = (reading.worker, reading.pid) if reading.pid else None
             rank.stage, rank.stages = reading.stage, stages
-            states_types = device is not None and engine.store.devices[device].detailed
+            states_types = device in engine.store.devices and engine.store.devices[device].detailed
             rank.take_level(max(reading.level(device), int(states_types)))
             yield Place(reading.named.run, rank.number, rank.name if rank.number is None else ""), rank
 

@@ -330,6 +330,9 @@ def _left_out(ranks: Sequence[Rank], timed: Sequence[Rank], phased: Sequence[Ran
         yield with_reasons(f"Left out, since they have no timed steps: {titles(unused)}", unused)
     if phased and (hosts_only := [rank for rank in timed if rank.flaws.no_phases]):
         yield with_reasons(f"Only dataset wait could be checked on {titles(hosts_only)}", hosts_only)
+    totals_only = [rank for rank in phased if not rank.totals.knows(Kind.IDLE)]
+    if 0 < len(totals_only) < len(phased):
+        yield f"Only the phases could be checked on {titles(totals_only)}, whose kernels are not known."
     if flawed := [rank for rank in phased if rank.flaws.incomplete]:
         yield with_reasons(f"All steps are incomplete on {titles(flawed)}, so free time may be too high", flawed)
 
@@ -341,7 +344,7 @@ def _unchecked(ranks: Sequence[Rank], timed: Sequence[Rank], phased: Sequence[Ra
     elif not phased:
         yield f"Only dataset wait could be checked: {reasons}."
     elif not any(rank.totals.knows(Kind.IDLE) for rank in phased):
-        yield "Only the phases could be checked: the daemon holds no kernels of this run."
+        yield "Only the phases could be checked: there are no kernels of this run, or the daemon no longer holds them."
     elif not any(rank.totals.knows(Kind.SMALL_COLLECTIVE) for rank in phased):
         yield "Not checked: small collectives. The capture does not give their sizes."
     if timed and all(rank.flaws.first for rank in timed):

@@ -15,9 +15,11 @@ from ..store.store import Store, Timeline
 def pieces_of(engine: Engine, finished: Finished, place: int) -> Iterator[Links]:
     """`place` counts the earlier steps of that device. The engine's spool must still be open."""
     step, store = finished.step, engine.store
-    timeline = None if step.device is None else store.devices[step.device]
+    timeline = None if step.device is None else store.devices.get(step.device)
     if finished.links:
         yield finished.links
+    elif step.device is not None and timeline is None:
+        return  # a table has stated the step's totals, and nothing else
     elif timeline and step.step is not None:
         row = engine.steps[step.device].table.read(place, place + 1)[0]
         start, end, offset = (int(row[name]) for name in ("start", "end", "offset"))

@@ -22,7 +22,7 @@ from stepwatch.stream.results import Finished, Step
 from stepwatch.stream.simulator import Fault, Job, Write, simulate
 from stepwatch.stream.spikes.monitor import Monitor
 from support.commands import Daemon
-from support.files import append, torch_range, write_job
+from support.files import append, torch_range, write_files, write_job
 
 MS = 10**6
 ONE_RANK = Job(stages=1, replicas=1, steps=10)
@@ -182,6 +182,21 @@ def test_final_files_do_not_turn_lost_tasks_into_free_time(tmp_path):
     (manifest,) = tmp_path.glob("out/*/*/manifest.json")
     manifest.write_text(manifest.read_text().replace('"incomplete_steps": 0', '"incomplete_steps": 2'))
     assert "2 steps were incomplete" in run("explain", tmp_path / "out", status=1).stderr
+
+
+def test_a_rank_with_only_the_vendors_totals_is_in_every_result(tmp_path):
+    write_job(tmp_path / "raw", replace(ONE_RANK, replicas=2, framework="torch"))
+    run("analyze", tmp_path / "raw", "--output", tmp_path / "out")
+    table = max(tmp_path.glob("out/*/*/*/step_trace_time.csv"))
+    (info,) = tmp_path.glob("raw/*/profiler_info_1.json")
+    files = {"ASCEND_PROFILER_OUTPUT/step_trace_time.csv": table.read_bytes(), info.name: info.read_bytes()}
+    folder = write_files(tmp_path / "run/rank_1_ascend_pt", files).parent
+    shutil.move(min(tmp_path.glob("raw/*")), folder / "rank_0_ascend_pt")
+    assert "Only the phases could be checked on rank 1" in run("explain", folder).stdout
+    (found,) = objects("diff", folder, folder)
+    assert found["a"]["ranks"] == 2
+    assert "The op types of A are those of 1 of its 2 ranks." in found["notes"]
+    assert "rank_1_ascend_pt: left out" in run("merge", folder, "--output", tmp_path / "merged.json").stderr
 
 
 def whole_step(number):
