@@ -215,3 +215,25 @@ def test_more_kernels_at_time_zero_than_fit_one_time_harm_only_their_step(tmp_pa
     at_zero["ts"] = "0.000"
     (tmp_path / "host.pt.trace.json").write_text(json.dumps(events + [at_zero] * MAX_AT_ONE_TIME))
     assert_only_step_3_is_harmed(read(tmp_path)[0], truth)
+
+
+@pytest.mark.parametrize("file_format", ["kineto", "trace_view", "kernel_details"])
+def test_work_with_no_stream_to_judge_it_by_cannot_swallow_the_next_step(file_format, tmp_path):
+    def alone_on_its_stream(records):
+        last = record(records, "collective", 3, 10)
+        return [each for each in records if each.link % 1000 % 3 != 2 or each.link == last.link]
+
+    truth, _ = exported(file_format, alone_on_its_stream(job()), tmp_path)
+    records = alone_on_its_stream(damaged("collective", {"duration": 2 * STEP_NS}, place=10))
+    steps, manifest = exported(file_format, records, tmp_path)
+    assert_only_step_3_is_harmed(steps, truth)
+    assert ["the whole of the next step" in problem.cause for problem in manifest.problems] == [True]
+
+
+@pytest.mark.parametrize(("overlapping", "problems"), [([3], 1), ([1, 2, 3, 4, 5, 6], 0)])
+def test_a_long_overlap_is_damage_only_if_the_kernel_does_not_always_overlap(overlapping, problems, tmp_path):
+    records = [each for each in job() if each.link % 1000 < 2]
+    for step in range(1, 7):
+        record(records, "kernel", step, 1).duration = 2 * MS
+        record(records, "kernel", step, 0).duration = MS if step in overlapping else 100 * US
+    assert len(exported("kineto", records, tmp_path)[1].problems) == problems

@@ -48,7 +48,7 @@ class Tables:
             self._target.add_records(len(rows))
             if all(dtype[name] == np.int64 for name in dtype.names or ()):
                 # This is quicker than converting row by row.
-                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * len(dtype)).view(dtype)
+                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * len(expressions)).view(dtype)
             else:
                 yield np.array(rows, dtype)
 

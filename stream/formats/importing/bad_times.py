@@ -39,6 +39,7 @@ class Fault(IntEnum):
     ENCLOSES = 10
     OVERLAPS = 11
     ENDS_EARLY = 12
+    COVERS_STEP = 13
 
 
 _CAUSES = {
@@ -50,6 +51,7 @@ _CAUSES = {
     Fault.ZERO: "it takes no time",
     Fault.OVERRUN: "it ends long after the capture",
     Fault.ENCLOSES: "later work ran on its stream before it ended",
+    Fault.COVERS_STEP: "the whole of the next step ran before it ended",
     Fault.OVERLAPS: "it overlaps another step",
     Fault.ENDS_EARLY: "its thread ran ops between it and the next step",
 }

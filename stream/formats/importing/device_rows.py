@@ -30,6 +30,7 @@ from .bad_times import CaptureSpan, Fault, report, sound_rows
 from .blind_spots import add_blind_spots, blind_everywhere, blind_unexported_steps
 from .launches import Launches
 from .step_marks import repair_marks
+from .step_overruns import StepOverruns
 from .stream_order import StreamOrder
 
 ARROW_REACH_NS = 2000  # an arrow that ends this close to a task shows that the task was exported
@@ -49,6 +50,7 @@ class DeviceRows:
         self._bad_collectives = Table(store.spool, _BAD_TASK)  # some formats stage a collective as a task too
         self._stated_steps: dict[int, tuple[int, int]] = {}  # the extent of the rows with each step number
         self._damaged_steps: set[int] = set()
+        self._overruns = StepOverruns(np.sort(join(store.marks.blocks(), MARK)["start"]))
         self._has_bad_times = False
         self._first_link = NEVER if launches.by_arrows else launches.first_link  # of the calls that were recorded
 
@@ -95,9 +97,14 @@ class DeviceRows:
                 rows = self._without_bad_tasks(rows)
             if len(rows := rows if rows.flags.writeable else rows.copy()):
                 order.add(rows, self._link(rows, staged) if is_work else np.full(len(rows), NEVER))
+            if staged is self._staged.tasks:
+                is_kernel = flagged(rows, TaskFlag.COMPUTE) & (self._span.faults(rows) == Fault.NONE)
+                self._overruns.add_kernels(pick(rows, is_kernel))
             yield rows[:0]
         is_unplaced = False
         for rows, faults in order.judged():
+            if is_work:
+                faults[self._overruns.find(rows) & (faults == Fault.NONE)] = Fault.COVERS_STEP
             if faults.any():
                 report(self._store, staged, what, rows, faults)
                 if is_work:

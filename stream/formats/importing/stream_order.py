@@ -12,6 +12,7 @@ from ..staging import STAGED_TASK, is_user_range
 from .bad_times import CaptureSpan, Fault, out_of_order
 
 OVERLAP_NS = 50_000  # a real task can end this long after the next one on its stream
+LONE_OVERLAP_NS = 400_000  # the next one starts no more than this before its end, unless that is its habit
 MAX_LEAD_NS = MILLISECOND  # a real task can seem to start this much further before its launch than others do
 NEVER_ZERO_NS = 20_000  # a kernel that usually takes this long cannot take no time
 # A stream on which more tasks than this overlap runs them in parallel, whatever the file calls it.
@@ -21,7 +22,7 @@ MAX_WAITING_ROWS = 65_536
 BATCH_ROWS = 16_384
 
 # `asked` and `asked_until` are the launch call. Rows of one `unit` may run in parallel. `place` is in the table.
-_ENTRY = columns(i8="start end asked asked_until link unit lane place", u1="is_judged")
+_ENTRY = columns(i8="start end asked asked_until link unit lane place kind", u1="is_judged")
 
 
 class StreamOrder:
@@ -50,6 +51,7 @@ class StreamOrder:
         entries = np.zeros(len(rows), _ENTRY)
         entries["start"], entries["end"], entries["link"] = rows["start"], rows["end"], rows["link"]
         entries["asked"], entries["asked_until"], entries["place"] = rows["launch"], call_ends, places
+        entries["kind"] = _kinds(rows)
         entries["lane"], entries["unit"] = self._lanes(rows), _units(rows, places)
         entries = pick(entries, (faults == Fault.NONE) & (entries["lane"] >= 0))
         self._judge(join((self._waiting, entries), _ENTRY), final=len(self._waiting) > MAX_WAITING_ROWS)
@@ -95,7 +97,7 @@ class StreamOrder:
             found &= flagged(rows, TaskFlag.COMPUTE | TaskFlag.COLLECTIVE)
         if not found.any():
             return found
-        kinds = rows["name" if _are_tasks(rows) else "op_type"]
+        kinds = _kinds(rows)
         alike = np.flatnonzero(np.isin(kinds, kinds[found]) & (rows["end"] >= rows["start"]))
         for _, members in groups(kinds[alike]):
             runs = alike[members]
@@ -152,11 +154,11 @@ class StreamOrder:
             links = entries["link"]
             fits = (links >= 0) & ~out_of_order(links, np.where(links >= 0, links, NEVER), lanes)
             self._note(entries["place"], misplaced * np.where(fits, Fault.BAD_LAUNCH, Fault.OUT_OF_ORDER))
-        unit_starts = np.flatnonzero(entries["unit"][1:] != entries["unit"][:-1]) + 1
-        unit_sizes = np.diff(unit_starts, prepend=0, append=len(lanes))
-        next_unit = np.append(unit_starts, len(lanes) - 1).repeat(unit_sizes)
+        next_unit = _next_units(entries["unit"])
         is_other = (lanes[next_unit] == lanes) & (entries["unit"][next_unit] != entries["unit"])
-        encloses = if_rare(is_other & (entries["end"] > entries["end"][next_unit] + OVERLAP_NS))
+        overlaps = np.where(is_other, entries["end"] - entries["start"][next_unit], 0)
+        ends_later = is_other & (entries["end"] > entries["end"][next_unit] + OVERLAP_NS)
+        encloses = if_rare(ends_later | _overlap_alone(entries["kind"], overlaps))
         if encloses.any():
             self._enclosing.append((entries["place"][encloses], entries["place"][next_unit[encloses]]))
         entries["is_judged"] |= is_due
@@ -165,6 +167,27 @@ class StreamOrder:
 
 def _are_tasks(rows: Array) -> bool:
     return bool(rows.dtype == STAGED_TASK)
+
+
+def _kinds(rows: Array) -> Array:
+    """What the runs of one kernel have in common. Each collective has a name of its own."""
+    return rows["name" if _are_tasks(rows) else "op_type"]
+
+
+def _next_units(units: Array) -> Array:
+    """For each entry, the place of the next one in another unit. Those of the last unit get the last place."""
+    starts = np.flatnonzero(units[1:] != units[:-1]) + 1
+    sizes = np.diff(starts, prepend=0, append=len(units))
+    return np.append(starts, len(units) - 1).repeat(sizes)
+
+
+def _overlap_alone(kinds: Array, overlaps: Array) -> Array:
+    """A GPU may start a kernel long before the one that it depends on ends. But then it does so in every layer."""
+    is_long: Array = overlaps > LONE_OVERLAP_NS
+    if is_long.any():
+        overlapping, counts = np.unique(kinds[overlaps > 0], return_counts=True)
+        is_long &= np.isin(kinds, overlapping[counts == 1])
+    return is_long
 
 
 def _mixed(*keys: Array) -> Array:
