@@ -13,11 +13,13 @@ from ..common.csv_text import Csv, Rows
 from ..file_format import File, Target
 
 _EXPOSED = "Communication(Not Overlapped)"
+STEP_TOTALS = "step_trace_time"  # in `store.extras`: the file, which the final files pass on
 MAX_STEPS = 100_000
 
 
 def read_step_totals(target: Target, files: list[File]) -> Iterator[None]:
     staging = target.staging
+    target.store.extras[STEP_TOTALS] = files[0]
     for rows in Csv(target, files[0], "Step", "Computing"):
         devices, numbers = rows.integers("Device_id", missing=-1), rows.integers("Step", missing=-1)
         totals = [_total(rows, name) for name in ("Computing", _EXPOSED, "Free", "Overlapped", "Bubble", "Preparing")]

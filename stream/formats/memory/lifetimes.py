@@ -27,14 +27,14 @@ def allocations(store: Store) -> Iterator[Array]:
         of_ge.add(pick(rows, rows["pool"] == Pool.GE))
         yield rows[:0]
     for sorter, key in ((own, "start"), (of_ge, "end")):
-        for rows in sorter.batches():
+        for rows in sorter.batches(split_equal=True):
             yield store.memory.placed(rows.take(np.lexsort((rows["address"], rows["start"], rows[key]))))
 
 
 def _unordered(store: Store) -> Iterator[Array]:
     memory, live = store.memory, np.zeros(0, EVENT)
-    yield from memory.allocations.batches() if memory.has_allocations else ()
-    for events in memory.events.batches() if memory.has_events else ():
+    yield from memory.allocations.batches(split_equal=True) if memory.has_allocations else ()
+    for events in memory.events.batches(split_equal=True) if memory.has_events else ():
         _name_after_ops(store, events)
         touched = np.isin(live["address"], events["address"])
         ended, waiting = _pair(join((pick(live, touched), events), EVENT), final=False)
