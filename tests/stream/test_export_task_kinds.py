@@ -124,3 +124,16 @@ def test_matrix_products_on_a_gpu_share_a_type(tmp_path):
         record(records, "kernel", 1, place).name = name
     rows = Results.of(write("kineto", records, tmp_path / "run/capture"), tmp_path / "out").table("kernel_details")
     assert {row["Name"]: row["Type"] for row in rows if row["Name"] in types} == types
+
+
+def test_a_graphs_execution_links_its_kernels_though_it_has_no_arrow(tmp_path):
+    events = ascend_events([each for each in job(steps=1) if each.kind in ("mark", "op", "kernel")])
+    for event in events:
+        event["args"] |= {"Model Id": 1} if "Task Type" in event["args"] else {}
+    execution = {"ph": "X", "tid": 5, "ts": START // 1000 + 1, "dur": 1}
+    events += [
+        execution | {"pid": 2048, "name": "AscendCL@aclmdlRIExecuteAsync", "args": {"item_id": 0, "connection_id": 7}},
+        execution | {"pid": 2080, "name": "MODEL_EXECUTE", "args": {"Task Type": "MODEL_EXECUTE", "connection_id": 7}},
+        {"ph": "s", "cat": "HostToDevice", "id": 1, "pid": 2048, "tid": 5, "ts": START // 1000 - 5},
+    ]
+    assert from_events(events, tmp_path)[0][1].linked_kernels == 48

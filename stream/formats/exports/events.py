@@ -120,6 +120,7 @@ _BY_CATEGORY = {
     **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), EventKind.GPU_TASK),
 }
 _OP_DETAILS = SHAPES, TYPES, STACK, MODULES, SCALARS, FLOPS
+_LAUNCH_CALL = re.compile(r"Node@launch|Model@|AscendCL@aclmdl\w*Execute")  # of a kernel, or of a whole graph
 _NUMBER = re.compile(r"-?[0-9]{1,40}")
 
 
@@ -341,7 +342,7 @@ class Columns:
         if task_type is not None:
             kind, extra = EventKind.TASK, self._strings.intern(str(task_type))
         elif item is not None:
-            self._has_launch_calls |= name == "Node@launch"
+            self._has_launch_calls |= bool(_LAUNCH_CALL.match(name))
             kind, detail = (
                 EventKind.CALL,
                 self._strings.intern_object({"item_id": str(item)} if str(item) != "0" else {}),
