@@ -23,13 +23,13 @@ def pass_on(output: Output) -> Iterator[None]:
         if name in output.written or not output.options.has_file(name.partition(".")[0].removesuffix("_matrix")):
             continue
         if name.endswith(".csv"):
-            yield from _copy_table(output, file, name)
+            yield from copy_table(output, file, name)
         else:
             with file.open() as original, output.open(name) as copy:
                 shutil.copyfileobj(original, copy)
 
 
-def _copy_table(output: Output, file: File, name: str) -> Iterator[None]:
+def copy_table(output: Output, file: File, name: str) -> Iterator[None]:
     with io.TextIOWrapper(file.open(), "utf-8-sig", "replace", newline="") as original, output.text(name) as copy:
         rows, writer = csv.reader(original), csv.writer(copy)
         try:

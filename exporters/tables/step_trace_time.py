@@ -11,9 +11,12 @@ import numpy as np
 from ...stream.columns.intervals import Intervals
 from ...stream.columns.joins import map_distinct
 from ...stream.columns.rows import NEVER, NO_TIME, Array, Blindness, pick
+from ...stream.formats.exports.step_totals import STEP_TOTALS
+from ...stream.formats.file_format import File
 from ...stream.store.store import Timeline
 from ..writing.output import Output
 from ..writing.overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
+from .passed_on import copy_table
 from .step_windows import Windows, step_windows
 
 BUBBLE = "Bubble"
@@ -86,6 +89,11 @@ def _is_not_exported(timeline: Timeline, windows: Windows) -> Array:
 
 
 def write_step_trace_time(output: Output) -> Iterator[None]:
+    original = output.store.extras.get(STEP_TOTALS)
+    if isinstance(original, File) and not output.store.devices and not output.options.steps:
+        # The capture has nothing else that the table could be made from.
+        yield from copy_table(output, original, "step_trace_time.csv")
+        return
     with output.text("step_trace_time.csv") as file:
         yield from _write(output, file)
 

@@ -197,6 +197,8 @@ def test_a_rank_with_only_the_vendors_totals_is_in_every_result(tmp_path):
     assert found["a"]["ranks"] == 2
     assert "The op types of A are those of 1 of its 2 ranks." in found["notes"]
     assert "rank_1_ascend_pt: left out" in run("merge", folder, "--output", tmp_path / "merged.json").stderr
+    run("analyze", folder, "--output", tmp_path / "again")
+    assert next(tmp_path.glob("again/*/rank_1*/*/step_trace_time.csv")).read_bytes() == table.read_bytes()
 
 
 def whole_step(number):
