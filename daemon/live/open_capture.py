@@ -8,13 +8,14 @@ import msgspec
 
 from ...exporters.manifest import Manifest
 from ...stream.columns.scratch import Discarded
+from ...stream.engine import Progress
 from ...stream.formats.file_format import Content
 from ...stream.waiting import DUE_SECONDS
 from ..reading import ending
 from ..reading.finalize import finalize
 from ..reading.reader import Reading
-from ..reading.tail import Rewritten, Signature, survey
-from ..reading.updates import CaptureUpdate
+from ..reading.tail import CHUNK_BYTES, Rewritten, Signature, survey
+from ..reading.updates import final_update_of, updates_of
 from ..system.disk import is_out_of_space
 from ..system.safe_text import describe, text_of
 from .ledger_claims import LedgerInUse, WrongLedger
@@ -100,8 +101,10 @@ class OpenCapture:
         """When to read the capture again if this reading is closed now: once it has grown, or can be finished."""
         capture = self._capture
         seconds = ending.arrival_seconds(self._reading) if self._is_finished else ending.stillness_needed(self._reading)
+        known_ns = max(capture.signature.changed_ns, self._reading.tail.changed_ns)
         capture.signature = survey(capture.source, capture.signature)
-        return lambda: capture.idle_seconds >= seconds or capture.has_grown()
+        has_unread_bytes = capture.signature.changed_ns > known_ns
+        return lambda: has_unread_bytes or capture.idle_seconds >= seconds or capture.has_grown()
 
     def close(self) -> None:
         if self._turn:
@@ -141,7 +144,7 @@ class OpenCapture:
 
     def _follow(self, began: float) -> Turn:
         capture, reading, before = self._capture, self._reading, self._reading.bytes_read
-        yield from self._count(reading.updates(reading.read(live=self._lets_waits_expire(began))))
+        yield from self._count(reading.read(live=self._lets_waits_expire(began)))
         yield from self._queue_kernels()
         if reading.bytes_read > before:
             capture.grew_at = began if before else capture.time_of(reading.tail.changed_ns)
@@ -153,7 +156,7 @@ class OpenCapture:
             return self._read_again("its raw files were deleted, and an export has taken their place")
         if self._is_still():
             capture.signature, before = survey(capture.source, capture.signature), reading.bytes_read
-            yield from self._count(reading.updates(reading.read(live=False, sweep=True)))
+            yield from self._count(reading.read(live=False, sweep=True))
             if reading.bytes_read == before:
                 return (yield from self._finish())
             capture.grew_at = self._clock.monotonic()
@@ -164,6 +167,11 @@ class OpenCapture:
     def _lets_waits_expire(self, now: float) -> bool:
         """Whether time should pass, in this turn, for whatever in the engine waits for other files."""
         if self.follows_open_window and self._capture.source.prof:
+            return False
+        # A small capture that has long ended is finished in its first turn, and decoding it once is cheaper.
+        signature = self._capture.signature
+        is_over = signature.has_end_marker and self._capture.idle_seconds >= ending.WEAK_SETTLE_SECONDS
+        if is_over and not self.bytes_read and signature.bytes < CHUNK_BYTES:
             return False
         # Every wait has expired after two such times, and then only new bytes change anything.
         if self.silent_seconds >= 3 * DUE_SECONDS and now - self._polled_at <= DUE_SECONDS:
@@ -187,14 +195,14 @@ class OpenCapture:
         # Files that are gone or rewritten cannot be read again, so this reading is the best that there will be.
         may_repeat = not (self._was_rewritten or ending.is_gone(self._reading))
         if not (may_repeat and self._reading.is_stale):
-            yield from self._count(self._reading.updates(self._reading.finish()))
+            yield from self._count(self._reading.finish())
         if may_repeat and self._reading.is_stale:
             # A reading that has every byte before it decides anything cannot be overtaken.
             self._close_reading()
             self._capture.claim.release()
             self._begin_reading()
-            yield from self._count(self._reading.updates(self._reading.read_once()))
-            yield from self._count(self._reading.updates(self._reading.finish()))
+            yield from self._count(self._reading.read_once())
+            yield from self._count(self._reading.finish())
         self._is_finished = True
         return self._confirm()
 
@@ -205,15 +213,15 @@ class OpenCapture:
         is_fresh = self._capture.idle_seconds < ending.arrival_seconds(reading)
         if may_grow and is_fresh and not self._losses() and ending.looks_partly_copied(reading):
             return None
-        counting = self._capture.claim.count(reading.final_update())
+        counting = self._capture.claim.count(final_update_of(reading))
         notes = reading.notes()
         self._summarize(notes)
         for note in notes:
             counting.warn_once(self._folder, note)
         return Event.ENDED
 
-    def _count(self, updates: Iterator[CaptureUpdate | None]) -> Iterator[None]:
-        for update in updates:
+    def _count(self, progress: Progress) -> Iterator[None]:
+        for update in updates_of(self._reading, progress):
             if update:
                 self._capture.claim.count(update)
             yield

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from ...stream.columns.scratch import Discarded
 from ...stream.engine import Engine, Progress, Settings
 from ...stream.formats.common.documents import MAX_DOCUMENT_BYTES
 from ...stream.notes import notes
-from ...stream.results import Finished, Step, Tally
+from ...stream.results import Step
 from ...stream.store.problems import Damage, Problem
 from ..config import Config
 from ..discovery.names import has_successor, named, predecessor
@@ -30,7 +29,6 @@ from ..version import VERSION
 from .identity import Identity, Sample, samples_of
 from .interleave import backlog_to_interleave, interleaved
 from .tail import CHUNK_BYTES, Chunk, Tail
-from .updates import CaptureUpdate
 from .whole_files import access
 
 _LEVEL = re.compile(rb'"prof(?:L|_l)evel"\s*:\s*"l([0-9])"')
@@ -67,7 +65,7 @@ class Reading:
         self._stated_level: int | None = None
         self.source, self.config, self.named = source, config, named(source, config.run_of(source.folder))
         self._fed = 0
-        self._is_finishing = False
+        self.is_finishing = False
         self._final_identity: Identity | None = None
         self._not_own: list[str] = []
         self.spool = SpoolFiles(spool, config, attempt)
@@ -193,7 +191,7 @@ class Reading:
         if self._final_identity:
             return self._final_identity
         engine, info = self.engine, self.engine.host_info
-        started_at, is_export = self._own_times()[0], engine.imports.holds_steps
+        started_at, is_export = self.own_times()[0], engine.imports.holds_steps
         span_ns = None
         if is_final and (started_at or is_export):
             span_ns = extent(engine)
@@ -267,7 +265,7 @@ class Reading:
 
     def finish(self) -> Progress:
         """The rest, now that nothing more will come."""
-        imports, self._is_finishing = self.engine.imports, True
+        imports, self.is_finishing = self.engine.imports, True
         self.engine.refresh(final=True)
         while imports.has_unread_exports:
             yield from imports.finish(self.engine.prof, raw=False)
@@ -280,62 +278,7 @@ class Reading:
             if len(self.engine.store.marks):
                 raise
 
-    def updates(self, progress: Progress) -> Iterator[CaptureUpdate | None]:
-        """Turn one pass of `read` or `finish` into messages. None follows a batch that has nothing worth sending."""
-        results: list[Finished | Tally] = []
-        reported_bytes = self.bytes_read
-        for found in progress:
-            if found is not None:
-                results.append(found)
-            elif results or self.bytes_read - reported_bytes >= CHUNK_BYTES:
-                yield self._update(results, is_caught_up=False)
-                results, reported_bytes = [], self.bytes_read
-            else:
-                yield None
-        yield self._update(results, is_caught_up=True)
-
-    def final_update(self) -> CaptureUpdate:
-        """The message that confirms the results of `finish`."""
-        return self._update([], is_caught_up=True, is_final=True)
-
-    def _update(self, results: list[Finished | Tally], is_caught_up: bool, is_final: bool = False) -> CaptureUpdate:
-        engine, store, info = self.engine, self.engine.store, self.engine.host_info
-        devices = [] if self.source.prof and info is None and not engine.imports.holds_steps else engine.devices
-        started_at, recorded_at = self._own_times()
-        return CaptureUpdate(
-            results=results,
-            is_caught_up=is_caught_up,
-            is_final=is_final,
-            is_stale=self.is_stale,
-            identity=self.identity(is_final=self._is_finishing and (is_caught_up or bool(results))),
-            source=self.source,
-            named=self.named,
-            worker=self.worker,
-            series_worker=self.labels(None).worker,
-            pid=self.pid,
-            hostname=(info and info.hostname) or None,
-            rank_info=self.rank_info,
-            devices=devices,
-            levels={device: self.level(device) for device in (None, *store.devices)},
-            memory={device: store.memory.latest(device) for device in devices},
-            has_ended=self.has_ended(),
-            planned_windows=engine.framework.info.planned_windows if engine.framework.info else 0,
-            started_at=started_at,
-            recorded_at=recorded_at,
-            changed_at=self.changed_at,
-            modified_at=self.modified_at,
-            host_end_ns=max(engine.call_extent[1], store.ops.extent()[1]),
-            had_op_range_at_first=bool(self.had_op_range_at_first),
-            bytes_read=self.bytes_read,
-            step_count=engine.step_count,
-            records=dict(store.records),
-            decode_errors=dict(store.problems.by_format),
-            skipped_bytes=dict(store.problems.skipped_bytes),
-            problems=self.problems() if is_final or (is_caught_up and not self._is_finishing) else [],
-            is_unreadable=bool(self.tail.errors),
-        )
-
-    def _own_times(self) -> tuple[float | None, float | None]:
+    def own_times(self) -> tuple[float | None, float | None]:
         """The capture's first and last moments by its own clock, in Unix seconds. Both are None if it has no date."""
         engine, store = self.engine, self.engine.store
         extents = [timeline.tasks.extent() for timeline in store.devices.values() if timeline.dated]

@@ -1,13 +1,18 @@
 """The message from a capture's reader to whatever counts its steps. It is plain data, and can be pickled."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from ...exporters.series.labels import Labels, RankInfo
+from ...stream.engine import Progress
 from ...stream.results import Finished, Tally
 from ...stream.store.problems import Problem
 from ..discovery.names import CaptureName
 from ..discovery.sources import Source
 from .identity import Identity
+from .reader import Reading
+from .tail import CHUNK_BYTES
 
 
 class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,3 +61,63 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
 
     def level(self, device: int | None) -> int:
         return self.levels.get(device, 0)
+
+
+def updates_of(reading: Reading, progress: Progress) -> Iterator[CaptureUpdate | None]:
+    """Turn one pass of `read` or `finish` into messages. None follows a batch that has nothing worth sending."""
+    results: list[Finished | Tally] = []
+    reported_bytes = reading.bytes_read
+    for found in progress:
+        if found is not None:
+            results.append(found)
+        elif results or reading.bytes_read - reported_bytes >= CHUNK_BYTES:
+            yield _update(reading, results, is_caught_up=False)
+            results, reported_bytes = [], reading.bytes_read
+        else:
+            yield None
+    yield _update(reading, results, is_caught_up=True)
+
+
+def final_update_of(reading: Reading) -> CaptureUpdate:
+    """The message that confirms the results of `finish`."""
+    return _update(reading, [], is_caught_up=True, is_final=True)
+
+
+def _update(
+    reading: Reading, results: list[Finished | Tally], is_caught_up: bool, is_final: bool = False
+) -> CaptureUpdate:
+    engine, store, info = reading.engine, reading.engine.store, reading.engine.host_info
+    devices = [] if reading.source.prof and info is None and not engine.imports.holds_steps else engine.devices
+    started_at, recorded_at = reading.own_times()
+    return CaptureUpdate(
+        results=results,
+        is_caught_up=is_caught_up,
+        is_final=is_final,
+        is_stale=reading.is_stale,
+        identity=reading.identity(is_final=reading.is_finishing and (is_caught_up or bool(results))),
+        source=reading.source,
+        named=reading.named,
+        worker=reading.worker,
+        series_worker=reading.labels(None).worker,
+        pid=reading.pid,
+        hostname=(info and info.hostname) or None,
+        rank_info=reading.rank_info,
+        devices=devices,
+        levels={device: reading.level(device) for device in (None, *store.devices)},
+        memory={device: store.memory.latest(device) for device in devices},
+        has_ended=reading.has_ended(),
+        planned_windows=engine.framework.info.planned_windows if engine.framework.info else 0,
+        started_at=started_at,
+        recorded_at=recorded_at,
+        changed_at=reading.changed_at,
+        modified_at=reading.modified_at,
+        host_end_ns=max(engine.call_extent[1], store.ops.extent()[1]),
+        had_op_range_at_first=bool(reading.had_op_range_at_first),
+        bytes_read=reading.bytes_read,
+        step_count=engine.step_count,
+        records=dict(store.records),
+        decode_errors=dict(store.problems.by_format),
+        skipped_bytes=dict(store.problems.skipped_bytes),
+        problems=reading.problems() if is_final or (is_caught_up and not reading.is_finishing) else [],
+        is_unreadable=bool(reading.tail.errors),
+    )

@@ -70,7 +70,7 @@ def measure(captures=10_000, seconds=60, folder=None):
             figures["restart_cpu_s"] = cpu_seconds(daemon.process.pid)
             figures |= idling(daemon, seconds, "after_restart")
             with tempfile.TemporaryDirectory(dir=daemon.root) as new:
-                write_captures(Path(new), [0], run="")
+                write_captures(Path(new), [captures], run="")
                 began = time.monotonic()
                 until(lambda: daemon.total("steps_total", run=Path(new).name) or time.sleep(0.1))
                 figures["new_capture_s"] = time.monotonic() - began

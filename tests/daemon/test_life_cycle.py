@@ -17,6 +17,7 @@ from stepwatch.daemon.live import scheduler
 from stepwatch.daemon.live.lifecycle import TRANSITIONS, State
 from stepwatch.daemon.live.state_lock import StateLock
 from stepwatch.daemon.reading.reader import Reading
+from stepwatch.daemon.reading.updates import final_update_of, updates_of
 from stepwatch.stream.engine import Engine
 from stepwatch.stream.results import Finished
 from stepwatch.stream.simulator import Job
@@ -46,7 +47,11 @@ def test_every_state_can_be_reached_and_can_lead_to_finished():
 def test_the_messages_of_a_reading_can_be_sent_to_another_process(tmp_path):
     _, truth = write_rank(ONE_RANK, tmp_path)
     with closing(Reading(*find_captures(tmp_path), Config(), keep_links=True)) as reading:
-        sent = [*reading.updates(reading.read_once()), *reading.updates(reading.finish()), reading.final_update()]
+        sent = [
+            *updates_of(reading, reading.read_once()),
+            *updates_of(reading, reading.finish()),
+            final_update_of(reading),
+        ]
     received = [pickle.loads(pickle.dumps(update)) for update in sent if update]
     steps = [found.step for update in received for found in update.results if isinstance(found, Finished)]
     assert [step.compute_ns for step in steps] == [step.compute_ns for step in truth]

@@ -79,6 +79,16 @@ class Results:
         return [event for event in own if "link type" not in event.get("args", ())]
 
 
+def samples_in(scrape, name, labels):
+    lines = [line for line in scrape.split("\n") if line.startswith(f"stepwatch_{name}")]
+    return [
+        sample
+        for family in text_string_to_metric_families("\n".join(lines))
+        for sample in family.samples
+        if sample.name == f"stepwatch_{name}" and labels.items() <= sample.labels.items()
+    ]
+
+
 def read_csv(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -138,13 +148,7 @@ class Daemon:
                 return error.code, error.read().decode()
 
     def samples(self, name, **labels):
-        lines = [line for line in self.get("/metrics")[1].split("\n") if line.startswith(f"stepwatch_{name}")]
-        return [
-            sample
-            for family in text_string_to_metric_families("\n".join(lines))
-            for sample in family.samples
-            if sample.name == f"stepwatch_{name}" and labels.items() <= sample.labels.items()
-        ]
+        return samples_in(self.get("/metrics")[1], name, labels)
 
     def total(self, name, **labels):
         return sum(sample.value for sample in self.samples(name, **labels))

@@ -12,6 +12,7 @@ from stepwatch.daemon.live.counting import Counting
 from stepwatch.daemon.live.series_registry import Registry
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.daemon.reading.reader import Reading
+from stepwatch.daemon.reading.updates import final_update_of, updates_of
 from stepwatch.daemon.system.clock import Clock
 
 
@@ -52,7 +53,7 @@ class Follower:
         if self._reading.engine.stale:
             self.poll()
         self._count(self._reading.finish())
-        self.counting.count(self._reading.final_update())
+        self.counting.count(final_update_of(self._reading))
         self.close()
         self.counting.end_reading()
         return self
@@ -63,7 +64,7 @@ class Follower:
         self._reading = None
 
     def _count(self, progress):
-        for update in filter(None, self._reading.updates(progress)):
+        for update in filter(None, updates_of(self._reading, progress)):
             self.counting.count(update)
 
 

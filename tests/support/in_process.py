@@ -3,13 +3,11 @@
 import time
 from bisect import bisect_right
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from stepwatch.daemon.config import Config
 from stepwatch.daemon.live.loop import Service
 from stepwatch.daemon.live.state_db import StateFile
 from stepwatch.daemon.system.clock import Clock
-from support.commands import Results
+from support.commands import Results, samples_in
 
 CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock.
 MOST_ROUNDS = 200_000  # With no time passing. A loop that needs more never comes to rest.
@@ -139,15 +137,7 @@ class InProcessDaemon:
 
     def samples(self, name, **labels):
         """From a scrape, which also saves the state."""
-        lines = [
-            line for line in self.service.registry.scrape(False).split("\n") if line.startswith(f"stepwatch_{name}")
-        ]
-        return [
-            sample
-            for family in text_string_to_metric_families("\n".join(lines))
-            for sample in family.samples
-            if sample.name == f"stepwatch_{name}" and labels.items() <= sample.labels.items()
-        ]
+        return samples_in(self.service.registry.scrape(False), name, labels)
 
     def total(self, name, **labels):
         return sum(sample.value for sample in self.samples(name, **labels))
