@@ -182,12 +182,15 @@ class Engine:
                 yield from self._close(device, MarkSource.PROFILER, final)
             return
         if store.whole_until == NEVER and not (self.imports.holds_steps and len(timeline.marks)):
-            if device not in self._tallies:
-                self._tallies[device] = RunningTally(store, device)
-            yield self._tallies[device].advance(now, final)
+            yield self._tally(device).advance(now, final)
         # The device's step trace lands at stop.
         if final:
             yield from self._close(device, MarkSource.DEVICE, final)
+
+    def _tally(self, device: int) -> RunningTally:
+        if device not in self._tallies:
+            self._tallies[device] = RunningTally(self.store, device)
+        return self._tallies[device]
 
     def _awaits_layout(self, now: float | None) -> bool:
         """A short window's device data lands just before the metadata that says which of its sends are bubble."""
@@ -220,6 +223,6 @@ class Engine:
             yield None
         if final and not len(self.steps[device].marks):
             calls = self.call_extent
-            span = host_span(store, calls) if device is None else device_span(store, device, calls)
+            span = host_span(store, calls) if device is None else device_span(store, device, calls, self._tally(device))
             self.incomplete_steps += bool(span and not span.complete)
             yield Finished(span) if span else None

@@ -14,14 +14,18 @@ class Intervals(NamedTuple):
     @classmethod
     def covering(cls, start: Array, end: Array) -> "Intervals":
         kept = np.flatnonzero(end > start)
-        order = kept[np.argsort(start[kept], kind="stable")]
-        start, end = start[order], np.maximum.accumulate(end[order])
+        if len(kept) < len(start) or (start[1:] < start[:-1]).any():
+            order = kept[np.argsort(start[kept], kind="stable")]
+            start, end = start[order], end[order]
+        end = np.maximum.accumulate(end)
         gaps = np.flatnonzero(start[1:] > end[:-1])
         return cls(np.concatenate((start[:1], start[gaps + 1])), np.concatenate((end[gaps], end[-1:])))
 
     def union(self, other: "Intervals") -> "Intervals":
         if not len(other.start):
             return self
+        if not len(self.start):
+            return other
         return Intervals.covering(np.concatenate((self.start, other.start)), np.concatenate((self.end, other.end)))
 
     def gaps(self, low: int, high: int) -> "Intervals":

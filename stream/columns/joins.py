@@ -66,6 +66,7 @@ class Keyed:
         order = np.argsort(keys, kind="stable") if (times[1:] >= times[:-1]).all() else np.lexsort((times, keys))
         self._keys, self._times = keys[order], np.append(times[order], 0)
         self._order = np.append(order, -1)
+        self._are_unique = len(keys) > 0 and bool((self._keys[1:] != self._keys[:-1]).all())
 
     def latest(self, keys: Array, times: Array, or_first: bool = False) -> Array:
         """The last row at or before each time; failing that, with `or_first`, the key's first row."""
@@ -81,7 +82,11 @@ class Keyed:
         return found
 
     def _search(self, keys: Array, times: Array) -> tuple[Array, Array, Array]:
-        first, stop = np.searchsorted(self._keys, keys), np.searchsorted(self._keys, keys, "right")
+        first = self._keys.searchsorted(keys)
+        if self._are_unique:
+            is_there = self._keys.take(first, mode="clip") == keys
+            return first, first + is_there, first + (is_there & (self._times[first] <= times))
+        stop = self._keys.searchsorted(keys, "right")
         low, high = first, stop
         while (undecided := low < high).any():
             middle = (low + high) >> 1

@@ -166,6 +166,7 @@ def _by_start(parts: Iterable[Array], dtype: np.dtype[Any]) -> Array:
 def _holding(low: Array, high: Array, points: Array) -> Array:
     """Whether each range holds one of the `points`, which are sorted and end with NEVER."""
     # Searching only the nearby points is much quicker.
+    low = np.ascontiguousarray(low)
     first, last = points.searchsorted((low.min(initial=NEVER), low.max(initial=NO_TIME)))
     near = points[first : max(first, last) + 1]
     holds: Array = near[near[:-1].searchsorted(low)] <= high

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.intervals import Intervals
+from ..columns.joins import distinct_values
 from ..columns.rows import NO_TIME, Array, TaskFlag, columns, computes, flagged, join, pick
 from ..columns.table import slices
 from ..store.store import Timeline
@@ -60,7 +61,7 @@ def occupancy(timeline: Timeline, low: int, high: int, vendor_view: bool = False
 
 
 def _by_start(kernels: Array) -> Array:
-    starts, place = np.unique(kernels["start"], return_inverse=True)
+    starts, place = distinct_values(kernels["start"])
     counts = np.zeros(len(starts), _STARTED)
     counts["start"], counts["kernels"] = starts, np.bincount(place, minlength=len(starts))
     counts["unnamed"] = np.bincount(place[flagged(kernels, TaskFlag.UNNAMED)], minlength=len(starts))
@@ -68,7 +69,9 @@ def _by_start(kernels: Array) -> Array:
 
 
 def _covered(rows: Array, low: int, high: int, chosen: Array | slice = slice(None)) -> Intervals:
-    return Intervals.covering(rows["start"][chosen].clip(low, high), rows["end"][chosen].clip(low, high))
+    if not len(starts := rows["start"][chosen]):
+        return _NOTHING
+    return Intervals.covering(starts.clip(low, high), rows["end"][chosen].clip(low, high))
 
 
 def phases(timeline: Timeline, starts: Array, ends: Array) -> Phases:

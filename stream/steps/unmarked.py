@@ -34,9 +34,16 @@ class RunningTally:
         self._until = NO_TIME
         self._known_until = Delayed(SIBLING_SECONDS, NO_TIME)  # marks may be about to land
         self._tasks = self._lost = self._kernels = self._linked = 0
+        self._last: tuple[tuple[int, int], Phases] | None = None
+
+    def phases_of(self, low: int, high: int) -> Phases:
+        """A capture that is read in one go is one stretch, which its span need not measure again."""
+        if self._last is None or self._last[0] != (low, high):
+            self._last = (low, high), phases(self._timeline, np.array([low]), np.array([high]))
+        return self._last[1]
 
     def advance(self, now: float | None, final: bool) -> Tally | None:
-        timeline = self._timeline
+        timeline, self._last = self._timeline, None
         low, high = max(self._until, timeline.bounds[0]), min(timeline.started_until, timeline.bounds[1])
         if now is not None:
             self._known_until.observe(now, high)
@@ -47,7 +54,7 @@ class RunningTally:
         self._until, self._tasks, self._lost = high, len(timeline.tasks), len(timeline.lost)
         kernels, linked = timeline.kernels - self._kernels, timeline.linked_kernels - self._linked
         self._kernels, self._linked = timeline.kernels, timeline.linked_kernels
-        found = phases(timeline, np.array([low]), np.array([high]))
+        found = self.phases_of(low, high)
         if not is_known or hides_collectives(kernels, linked, int(found.unexplained[0]), high - low):
             return None
         busy = [int(each[0]) for each in (found.compute, found.communication, found.bubble)]
@@ -64,7 +71,7 @@ class RunningTally:
         return is_mostly_known(self._store, timeline, low, high, lost)
 
 
-def device_span(store: Store, device: int, calls: tuple[int, int]) -> Step | None:
+def device_span(store: Store, device: int, calls: tuple[int, int], tally: RunningTally) -> Step | None:
     """The window of the vendor's Overlap Analysis."""
     timeline = store.devices[device]
     low, high = timeline.bounds
@@ -82,7 +89,7 @@ def device_span(store: Store, device: int, calls: tuple[int, int]) -> Step | Non
         mark_incomplete(step, cause)
     mark_if_cut(step, high, store)
 
-    found = Phases(*(each[0] for each in phases(timeline, np.array([low]), np.array([high]))))
+    found = Phases(*(each[0] for each in tally.phases_of(low, high)))
     lost = lost_between(timeline, NO_TIME, high, MAX_LOST_TASKS)
     is_known = is_mostly_known(store, timeline, low, high, lost)
     # Most of what was still due when the files ended would have run after the span.

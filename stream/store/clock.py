@@ -22,8 +22,10 @@ class Clock:
     dated: bool = True  # false: the times do not count from the Unix epoch
 
     def to_ns(self, ticks: Array) -> Array:
-        elapsed: Array = ticks.astype(np.int64) - self.anchor_ticks
-        if self.mhz != 1000:
+        elapsed: Array = ticks.astype(np.int64, copy=False) - self.anchor_ticks
+        if self.mhz in (100, 50):
+            elapsed *= int(1000 / self.mhz)  # the usual counters tick in whole nanoseconds
+        elif self.mhz != 1000:
             # Only the difference is small enough to pass through a float.
             elapsed = (elapsed * 1000.0 / self.mhz).astype(np.int64)
         return elapsed + self.anchor_ns
@@ -36,7 +38,7 @@ class Clock:
 
     def plausible(self, ticks: Array) -> Array:
         reach = self.ticks_in(PLAUSIBLE_NS if self.dated else UNANCHORED_LIMIT)
-        signed = ticks.astype(np.int64)
+        signed = np.ascontiguousarray(ticks, np.int64)
         return (signed > max(0, self.anchor_ticks - reach)) & (signed < min(self.anchor_ticks + reach, 2**62))
 
 

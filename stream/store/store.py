@@ -113,7 +113,8 @@ class Store:
         marks["index"] = len(self.marks) + np.arange(len(marks))
         for earlier in self.ops.blocks(self._first_unmarked):
             _count_ops(marks, earlier, np.zeros(len(earlier), np.intp))
-        _count_ops(marks, ops[: places[-1]], np.searchsorted(places, np.arange(places[-1])))
+        lengths = np.diff(places, prepend=0)
+        _count_ops(marks, ops[: places[-1]], np.repeat(np.arange(len(places)), lengths))
         following = np.searchsorted(places + len(self.ops), self._holes)
         marks["damaged"][following[following < len(marks)]] = True
         self._holes = self._holes[following == len(marks)]
@@ -122,8 +123,8 @@ class Store:
 
 
 def _count_ops(marks: Array, ops: Array, following_mark: Array) -> None:
-    inside = (ops["start"] >= marks["start"][following_mark]) & (ops["start"] <= marks["end"][following_mark])
-    kind = ops["kind"]
+    start, kind = ops["start"].copy(), ops["kind"].copy()  # columns are compared faster apart from their rows
+    inside = (start >= marks["start"].take(following_mark)) & (start <= marks["end"].take(following_mark))
     marks["ops"] += np.bincount(following_mark[inside & (kind < OpKind.MARK)], minlength=len(marks))
     marks["work_ops"] += np.bincount(following_mark[inside & (kind <= OpKind.LAUNCH)], minlength=len(marks))
     waits = inside & (kind == OpKind.DATA_WAIT)

@@ -123,7 +123,7 @@ class TimeOrder:
         start, end = self._bounds(times, intake, recording)
         is_far = times == IMPLAUSIBLE
         # Nearly every batch is in order, and this test costs a tenth of the search.
-        in_order = not (np.maximum.accumulate(times) - self._near > times).any()
+        in_order = (times[1:] >= times[:-1]).all() or (np.maximum.accumulate(times) - self._near <= times).all()
         if in_order and not is_far.any() and (times[:1] >= start).all() and (times[-1:] <= end).all():
             return is_far, is_far, times
         for distance in (1, BLOCK_REACH) if self._is_sorted else (1,):

@@ -118,23 +118,26 @@ class OpRangeReader:
         ops["forward_thread"] = records["forward_thread"] if "forward_thread" in present else 0
         np.copyto(ops["number"], step_numbers, where=step_numbers >= 0)
 
-        start, end, is_mark = records["start"], records["end"], ops["kind"] == OpKind.MARK
-        # A hand-off is a moment, whose end is read before its start.
-        is_moment = (ops["kind"] == OpKind.SEND) & (np.abs(start - end) > clock.ticks_in(SAME_THREAD_NS))
-        start = np.where(is_moment & (start != 0), end, start)
-        has_end = clock.plausible(end)
-        has_start = clock.plausible(start) & ((start - clock.ticks_in(SAME_THREAD_NS) <= end) | is_mark)
-        has_start &= (end - start < clock.ticks_in(LONGEST_RANGE_NS)) | is_mark
-        ops["start"] = np.where(has_start, clock.to_ns(start * has_start), NO_TIME)
-        ops["end"] = clock.to_ns(end * has_end)
-        np.maximum(ops["end"], ops["start"], out=ops["end"], where=~is_mark)
-        written_at = np.where(has_end & (has_start | is_mark), end, IMPLAUSIBLE)
+        kinds = meanings[:, 2]
+        is_mark = kinds == OpKind.MARK
+        start, end = records["start"].copy(), records["end"].copy()
+        begun = (start != 0) | is_mark  # a range that was already open when recording began has no start
+        length, tolerance = end - start, clock.ticks_in(SAME_THREAD_NS)
+        has_start = is_mark | (length >= -tolerance) & (length < clock.ticks_in(LONGEST_RANGE_NS))
+        # A hand-off is a moment, whose end is read just before its start.
+        is_moment = (kinds == OpKind.SEND) & (np.abs(length) > tolerance)
+        start[is_moment] = end[is_moment]
+        has_start, has_end = (has_start | is_moment) & clock.plausible(start), clock.plausible(end)
+        start[~has_start] = end[~has_end] = clock.anchor_ticks
+        start_ns, end_ns = clock.to_ns(start), clock.to_ns(end)
+        start_ns[~has_start] = NO_TIME
+        ops["start"], ops["end"] = start_ns, np.where(is_mark, end_ns, np.maximum(end_ns, start_ns))
+        end[~(has_end & (has_start | is_mark))] = IMPLAUSIBLE
         # Python frames are written in a block, and not as they end.
         writer = records["end_thread" if self._is_torch and "end_thread" in present else "thread"]
-        threads = np.where(ops["kind"] == OpKind.FRAME, -1, writer)
-        columns = written_at, threads, ops, offsets, self._records.sizes(offsets)
-        begun = (start != 0) | is_mark  # a range that was already open when recording began has no start
-        self._order.add(*(pick(column, begun) for column in columns))
+        threads = np.where(kinds == OpKind.FRAME, -1, writer)
+        columns = end, threads, ops, offsets, self._records.sizes(offsets)
+        self._order.add(*(columns if begun.all() else (pick(column, begun) for column in columns)))
 
     def _report_marks(self, offsets: Array, cause: str) -> None:
         if len(offsets):

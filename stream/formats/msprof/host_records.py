@@ -207,12 +207,12 @@ class HostRecords:
 
     def _written_at(self, calls: Array) -> Array:
         """A call's end or an event's time. 0 if the call cannot have begun when it says."""
-        start, end = calls["time"], np.where(calls["end"] == -1, calls["time"], calls["end"])
+        start, end, anchor = calls["time"].copy(), calls["end"].copy(), self.clock.anchor_ticks
+        np.copyto(end, start, where=end == -1)
         # A call that was open when recording began has no start at all.
-        earliest = self.clock.anchor_ticks - self.clock.ticks_in(LONGEST_SILENCE_NS)
-        is_too_early = (start < earliest) & (end > self.clock.anchor_ticks)
-        is_impossible = is_too_early | (start > end) | ~self.clock.plausible(start)
-        return np.where(is_impossible, 0, end)
+        is_too_early = (start < anchor - self.clock.ticks_in(LONGEST_SILENCE_NS)) & (end > anchor)
+        end[is_too_early | (start > end) | ~self.clock.plausible(start)] = 0
+        return end
 
     def expect_nothing_before(self, ns: int) -> None:
         """A record from before this time that is still to come has come late."""

@@ -29,7 +29,7 @@ from .host_records import DISORDER_NS
 from .kernel_names import Role
 from .launch_queue import LAUNCHED, LaunchQueue
 from .replay_gaps import ReplayGaps
-from .task_log import DEVICE_TYPES, WHOLE, run_key
+from .task_log import DEVICE_TYPES, V6_TYPE, WHOLE, run_key
 from .vocabulary import AI_CORE_WORK
 
 SLACK_NS = 50 * MILLISECOND  # the ids of a busy stream wrap in about a second
@@ -42,6 +42,7 @@ ID_COUNT = 65_536
 MAX_ID_STEP = 64  # flips and maintenance tasks take ids that the device does not log
 MAX_PENDING = 262_144  # far more than the device's queues hold
 NOTIFY_WAITS = [kind for kind, name in DEVICE_TYPES.items() if name in ("NOTIFY_WAIT_SQE", "Notify Wait")]
+_IS_NOTIFY_WAIT = np.bincount(NOTIFY_WAITS, minlength=2 * V6_TYPE) > 0
 
 
 def has_role(rows: Array, role: int) -> Array:
@@ -51,7 +52,8 @@ def has_role(rows: Array, role: int) -> Array:
 
 def _flag_waits(tasks: Array, runs: Array) -> None:
     """Finds the waits for a peer that are part of no collective."""
-    waits = np.flatnonzero(np.isin(runs["type"], NOTIFY_WAITS) & ~flagged(tasks, TaskFlag.COLLECTIVE))
+    waits = np.flatnonzero(_IS_NOTIFY_WAIT.take(runs["type"]))
+    waits = waits[tasks["flags"][waits] & TaskFlag.COLLECTIVE == 0]
     found = tasks.take(waits)
     tasks["flags"][waits[~flagged(found, TaskFlag.LINKED)]] |= TaskFlag.UNEXPLAINED_WAIT
     is_stray = has_role(found, Role.FFTS) & ~has_role(found, Role.CONTEXTS)
@@ -172,6 +174,8 @@ class Matcher:
         return next_jump
 
     def _find(self, runs: Array, slack: int) -> tuple[Array, Array]:
+        if not len(runs):
+            return np.zeros(0, np.intp), np.zeros(0, np.intp)
         keys, start = runs["key"] | WHOLE, runs["start"]
         pending = Keyed(self._keys(self.pending), self.pending["start"])
         own = pending.latest(keys, start - self._lag - slack, or_first=True)
