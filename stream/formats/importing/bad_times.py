@@ -29,9 +29,10 @@ class Fault(IntEnum):
     UNREADABLE = 1  # the file gives no start, and its reader has reported that
     OUTSIDE = 2
     OUT_OF_ORDER = 3
+    # From here on, the start is near the truth.
     BEFORE_LAUNCH = 4
     BAD_LAUNCH = 5
-    # With the following ones, the start can be trusted.
+    # From here on, only the end is bad.
     NO_END = 6  # its reader has reported that too
     NEGATIVE = 7
     ZERO = 8

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...columns.joins import groups, map_distinct, nearest_start
+from ...columns.joins import groups
 from ...columns.rows import (
     COLLECTIVE,
     MARK,
     NEVER,
     NO_TIME,
     TASK,
-    UNSET,
     Array,
     Blindness,
     TaskFlag,
@@ -25,41 +24,37 @@ from ...columns.table import Table
 from ...store.core_counters import SAME_START_NS, same_start
 from ...store.store import Store
 from ..staged_rows import MAX_STRAY_RUNS, StagedRows
-from ..staging import ON_COLLECTIVES, STAGED_CALL, STAGED_TASK, Staging
-from .bad_times import CaptureSpan, Fault, report, sound_rows
+from ..staging import STAGED_TASK, Staging
+from .bad_times import CaptureSpan, Fault, report
 from .blind_spots import add_blind_spots, blind_everywhere, blind_unexported_steps
 from .launches import Launches
 from .step_marks import repair_marks
 from .step_overruns import StepOverruns
 from .stream_order import StreamOrder
+from .task_links import TaskLinks
 
-ARROW_REACH_NS = 2000  # an arrow that ends this close to a task shows that the task was exported
-# The end of an arrow. `start` and `lane` say where it points, and `call` when it left the host.
-_ARROW_END = columns(i8="start end call link", u4="lane thread")
 _BAD_TASK = columns(i8="start end stated_end")  # `end` is the start, so that a bad end does not spoil the index
 
 
 class DeviceRows:
     def __init__(self, staging: Staging, store: Store, number: int, span: CaptureSpan, launches: Launches) -> None:
-        self._staging, self._store, self._number, self._span, self._launches = staging, store, number, span, launches
+        self._staging, self._store, self._number, self._span = staging, store, number, span
+        self._links = TaskLinks(staging, store, number, span, launches)
         self._staged, self._timeline = staging.devices[number], store.device(number)
         self._has_steps = bool(len(store.marks) or len(self._staged.marks) or self._staged.steps_are_stated)
-        self._arrows, self._descriptions = Table(store.spool, _ARROW_END), Table(store.spool, TASK)
-        self._executions = Table(store.spool, TASK)
-        self._executions_from = NO_TIME  # the start of the last one that was needed
+        self._descriptions = Table(store.spool, TASK)
         self._bad_collectives = Table(store.spool, _BAD_TASK)  # some formats stage a collective as a task too
         self._stated_steps: dict[int, tuple[int, int]] = {}  # the extent of the rows with each step number
         self._damaged_steps: set[int] = set()
         self._overruns = StepOverruns(np.sort(join(store.marks.blocks(), MARK)["start"]))
         self._has_bad_times = False
-        self._first_link = NEVER if launches.by_arrows else launches.first_link  # of the calls that were recorded
 
     def publish(self) -> Iterator[None]:
         staged, timeline = self._staged, self._timeline
         for rows in self._sound(staged.descriptions, "kernel", is_work=False):
             self._descriptions.append(convert(pick(rows, rows["op_type"] != 0), TASK))
             yield
-        yield from self._follow_arrows()
+        yield from self._links.follow_arrows()
         states_bounds = self._span.first <= staged.bounds[0] < staged.bounds[1]
         for rows in self._sound(staged.tasks, "task"):
             tasks = convert(rows, TASK)
@@ -67,11 +62,11 @@ class DeviceRows:
             if states_bounds:
                 tasks["flags"][~flagged(tasks, TaskFlag.COMPUTE)] &= ~np.uint16(TaskFlag.BOUNDS)
             timeline.add_tasks(tasks)
-            self._note_backlog(rows)
+            timeline.backlog_until = max(timeline.backlog_until, self._links.backlog_end(rows))
             yield
         for rows in self._sound(staged.collectives, "collective"):
             timeline.add_collectives(convert(rows, COLLECTIVE))
-            self._note_backlog(rows)
+            timeline.backlog_until = max(timeline.backlog_until, self._links.backlog_end(rows))
             yield
         if not len(timeline.marks):
             self._publish_marks()
@@ -91,12 +86,11 @@ class DeviceRows:
         if not len(staged):
             return
         order = StreamOrder(self._store, self._span, staged.dtype, self._has_steps)
-        self._executions_from = NO_TIME
         for rows in self._staging.in_order(staged):
             if staged is self._staged.collectives:
                 rows = self._without_bad_tasks(rows)
-            if len(rows := rows if rows.flags.writeable else rows.copy()):
-                order.add(rows, self._link(rows, staged) if is_work else np.full(len(rows), NEVER))
+            if len(rows):
+                order.add(rows, self._links.link(rows) if is_work else np.full(len(rows), NEVER))
             if staged is self._staged.tasks:
                 is_kernel = flagged(rows, TaskFlag.COMPUTE) & (self._span.faults(rows) == Fault.NONE)
                 self._overruns.add_kernels(pick(rows, is_kernel))
@@ -142,24 +136,6 @@ class DeviceRows:
             add_blind_spots(timeline, rows["start"][chosen], rows["start"][chosen] + 2, cause)
         return not (has_start | is_launched | is_in_step).all()
 
-    def _note_backlog(self, rows: Array) -> None:
-        """Work that was launched before recording began, as in a warm-up step, is no part of the first step."""
-        marks, timeline = self._store.marks, self._timeline
-        if not (len(marks) and self._store.is_aligned(timeline)):
-            return
-        first_mark, is_launched = marks.read(0, 1)[0], rows["launch"] != NO_TIME
-        is_early = is_launched & (rows["launch"] < first_mark["start"]) & (not self._store.dialect.is_gpu)
-        # Calls are numbered in order, and those before recording began are left out. If the first step has no calls
-        # either, they were lost instead.
-        if self._launches.first_start <= first_mark["end"] and self._first_link != NEVER:
-            is_early |= ~is_launched & (rows["link"] > 0) & (rows["link"] < self._first_link) & (rows["model"] == UNSET)
-        if rows.dtype != STAGED_TASK:
-            # A graph's collectives keep their old numbers, and a database does not say which those are.
-            is_early &= rows["start"] <= max(timeline.backlog_until, first_mark["end"])
-        elif not self._store.dialect.is_gpu:
-            is_early &= flagged(rows, TaskFlag.KERNEL)
-        timeline.backlog_until = int(rows["end"][is_early].max(initial=timeline.backlog_until))
-
     def _without_bad_tasks(self, collectives: Array) -> Array:
         if not len(self._bad_collectives):
             return collectives
@@ -202,73 +178,6 @@ class DeviceRows:
         if not self._has_bad_times and high <= self._span.end + SAME_START_NS:
             timeline.bounds = min(timeline.bounds[0], low), max(timeline.bounds[1], high)
 
-    def _follow_arrows(self) -> Iterator[None]:
-        staged, by_start = self._staged.arrows, self._staging.new_rows(_ARROW_END)
-        for ends in staged.batches() if self._launches.by_arrows else ():
-            ends = sound_rows(self._store, self._span, staged, "launch arrow", ends)
-            linked, launches = self._launches.find(ends["link"])
-            rows = convert(ends.take(linked), _ARROW_END)
-            rows["lane"], rows["thread"], rows["call"] = rows["thread"], launches["thread"], launches["start"]
-            by_start.add(rows)
-            # Some releases draw these to a collective's first task instead of its start.
-            self._note_arrows(pick(rows, rows["lane"] & ON_COLLECTIVES != 0))
-            yield
-        for rows in by_start.batches():
-            self._arrows.append(rows)
-            yield
-
-    def _note_arrows(self, arrows: Array) -> Array:
-        """Notes that their work was found, and gives their launches."""
-        launches = convert(arrows, STAGED_CALL)
-        launches["start"] = launches["end"] = arrows["call"]
-        self._launches.note_matches(launches, self._number, arrows["lane"])
-        return launches
-
-    def _link(self, rows: Array, staged: StagedRows) -> Array:
-        """Gives the rows their launches. Returns the end of each call, or NEVER if it does not fix the row's order."""
-        call_ends, is_task = np.full(len(rows), NEVER), staged is self._staged.tasks
-        if len(self._launches):
-            if self._launches.by_arrows:
-                linked, launches = self._find_by_arrows(rows, is_task)
-            else:
-                linked, launches = self._find_by_links(rows)
-            is_timed = launches["start"] != NO_TIME
-            untimed = rows["start"][linked[~is_timed]]
-            add_blind_spots(self._timeline, untimed, untimed + 2, Blindness.BAD_TIME)
-            linked, launches = linked[is_timed], pick(launches, is_timed)
-            rows["launch"][linked] = rows["call"][linked] = launches["start"]
-            rows["thread"][linked], call_ends[linked] = launches["thread"], launches["end"]
-            rows["flags"][linked] |= TaskFlag.LINKED
-        if is_task:
-            is_execution = map_distinct(lambda name: self._store.strings[name] == "MODEL_EXECUTE", bool, rows["name"])
-            executions = pick(rows, is_execution)
-            self._executions.append(convert(pick(executions, self._span.faults(executions) == Fault.NONE), TASK))
-        self._follow_replays(rows)
-        call_ends[rows["model"] != UNSET] = NEVER
-        return call_ends
-
-    def _find_by_links(self, rows: Array) -> tuple[Array, Array]:
-        linked, launches = self._launches.find(rows["link"])
-        self._launches.note_matches(launches, self._number, rows["stream"][linked])
-        return linked, launches
-
-    def _find_by_arrows(self, rows: Array, is_task: bool) -> tuple[Array, Array]:
-        lanes = rows["stream"] if is_task else rows["stream"] | np.uint32(ON_COLLECTIVES)
-        starts = rows["start"].clip(min=0)
-        arrows = self._arrows.between(int(starts[0]) - ARROW_REACH_NS, int(starts[-1]) + ARROW_REACH_NS)
-        found = nearest_start(arrows["lane"], arrows["start"], lanes, starts, 0)
-        linked = np.flatnonzero(found >= 0)
-        launches, links = self._note_arrows(arrows.take(found[linked])), rows["link"][linked]
-        self._first_link = int(links[links >= 0].min(initial=self._first_link))
-        others = pick(arrows, ~np.isin(np.arange(len(arrows)), found))
-        self._note_arrows(
-            pick(others, nearest_start(lanes, starts, others["lane"], others["start"], ARROW_REACH_NS) >= 0)
-        )
-        # The arrow of a copy or an event starts in an outer call, which may have launched kernels first.
-        is_exact = (flagged(rows, TaskFlag.KERNEL)[linked] | (not is_task)) & self._staging.arrows_are_launches
-        launches["end"] = np.where(is_exact, launches["end"], NEVER)
-        return linked, launches
-
     def _describe(self, tasks: Array) -> None:
         if not (len(self._descriptions) and len(tasks)):
             return
@@ -278,22 +187,6 @@ class DeviceRows:
         found = same_start(known, tasks.take(kernels))
         for column in ("op_type", "type", "detail"):
             tasks[column][kernels[found >= 0]] = known[column][found[found >= 0]]
-
-    def _follow_replays(self, rows: Array) -> None:
-        """A graph's tasks are linked to the calls that built it, but it is each execution that asks for them."""
-        in_graph = np.flatnonzero(rows["model"] != UNSET)
-        if not (len(in_graph) and len(self._executions)):
-            return
-        starts = rows["start"][in_graph]
-        executions = self._executions.between(self._executions_from, int(starts[-1]))
-        found = executions["start"].searchsorted(starts, "right") - 1
-        self._executions_from = int(executions["start"].max(initial=self._executions_from))
-        in_graph, executions = in_graph[found >= 0], executions.take(found[found >= 0])
-        for column in ("launch", "call", "thread"):
-            rows[column][in_graph] = executions[column]
-        rows["flags"][in_graph] = (
-            rows["flags"][in_graph] & ~np.uint16(TaskFlag.LINKED) | executions["flags"] & TaskFlag.LINKED
-        )
 
 
 def _without_bad_times(rows: Array, faults: Array) -> Array:

@@ -12,7 +12,7 @@ from ..staging import STAGED_TASK, is_user_range
 from .bad_times import CaptureSpan, Fault, out_of_order
 
 OVERLAP_NS = 50_000  # a real task can end this long after the next one on its stream
-LONE_OVERLAP_NS = 400_000  # the next one starts no more than this before its end, unless that is its habit
+LONE_OVERLAP_NS = 400_000  # a longer overlap is real only if other runs of the kernel overlap too
 MAX_LEAD_NS = MILLISECOND  # a real task can seem to start this much further before its launch than others do
 NEVER_ZERO_NS = 20_000  # a kernel that usually takes this long cannot take no time
 # A stream on which more tasks than this overlap runs them in parallel, whatever the file calls it.
