@@ -143,10 +143,12 @@ class TaskLinks:
         # The calls from before recording began are left out. If the first step has none either, they were lost instead.
         if self._launches.first_start <= first_mark_end:
             has_earlier_call = (rows["link"] > 0) & (rows["link"] < self._first_link) & (self._first_link != NEVER)
-            is_earlier_replay = (rows["start"] < self._first_execution) & (self._first_execution != NEVER)
-            is_early |= ~is_launched & np.where(rows["model"] == UNSET, has_earlier_call, is_earlier_replay)
+            is_early |= ~is_launched & np.where(
+                rows["model"] == UNSET, has_earlier_call, self._first_execution != NEVER
+            )
         # Later work is no backlog, whatever its link says: a graph's collectives keep the links of its recording.
-        is_early &= rows["start"] <= max(first_mark_end, self._first_kernel if self._first_kernel != NEVER else 0)
+        own_work_from = max(first_mark_end, self._first_kernel if self._first_kernel != NEVER else 0)
+        is_early &= rows["start"] < min(own_work_from, self._first_execution)
         if rows.dtype == STAGED_TASK and not is_gpu:
             is_early &= flagged(rows, TaskFlag.KERNEL)
         return int(rows["end"][is_early].max(initial=NO_TIME))
