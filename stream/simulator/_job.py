@@ -35,8 +35,8 @@ class Job:
     """0 goes on for ever."""
     gap_steps: int = 0
     """Steps that pass unrecorded between two windows. A warm-up step is one of them, so then there is at least one."""
-    warm_up: bool | None = False
-    """Whether each window begins with a warm-up step. With None, it does where the framework's schedule has one.
+    warm_up: bool | None = None
+    """Whether each window begins with a warm-up step. By default it does with a torch_npu schedule that has one.
 
     The step runs before `start_info`, and has no true step. CANN keeps its host records, but discards each
     `slice_bytes` of the device's log that fills during it. The framework records nothing of it.

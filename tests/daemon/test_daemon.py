@@ -265,7 +265,7 @@ def test_series_and_captures_that_have_expired_leave_nothing_behind(tmp_path):
 
 
 def test_windows_that_land_at_once_are_counted_in_order(tmp_path):
-    write_job(tmp_path / "run", replace(ONE_RANK, windows=10, framework="torch"))
+    write_job(tmp_path / "run", replace(ONE_RANK, windows=10, framework="torch", warm_up=False))
     with Daemon(tmp_path) as daemon:
         (tmp_path / "run").rename(daemon.root / "run")
         daemon.wait_until_closed(10)

@@ -22,7 +22,8 @@ def length(events):
 
 @pytest.fixture
 def results(request, tmp_path):
-    capture, _ = write_rank(Job(framework=request.param, stages=3, run_ahead=1, level=1), tmp_path / "run", rank=4)
+    job = Job(framework=request.param, stages=3, run_ahead=1, level=1, warm_up=False)
+    capture, _ = write_rank(job, tmp_path / "run", rank=4)
     return Results.of(capture, tmp_path / "out")
 
 

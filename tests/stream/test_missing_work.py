@@ -71,7 +71,9 @@ def test_a_warm_ups_launches_do_not_take_the_runs_that_have_their_ids():
 
 
 def test_the_steps_after_a_gap_of_more_tasks_than_there_are_ids_are_exact():
-    writes, truth = simulated(replace(ONE_RANK, steps=5, layers=32, microbatches=70, kernel_ns=4000, framework="torch"))
+    writes, truth = simulated(
+        replace(ONE_RANK, steps=5, layers=32, microbatches=70, kernel_ns=4000, framework="torch", warm_up=False)
+    )
     files = without(files_of(writes), ".done")
     slices = sorted((name for name in files if "stars_soc" in name), key=lambda name: int(name.rpartition("_")[2]))
     log = b"".join(files[name] for name in slices)

@@ -13,7 +13,7 @@ from stepwatch.stream.simulator import Job
 from support.engine import files_of, simulated
 from support.files import torch_range
 
-FILES = files_of(simulated(Job(framework="torch", stages=1, replicas=1, steps=2))[0])
+FILES = files_of(simulated(Job(framework="torch", stages=1, replicas=1, steps=2, warm_up=False))[0])
 OP_RANGE = "FRAMEWORK/torch.op_range"
 
 

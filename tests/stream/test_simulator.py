@@ -9,17 +9,10 @@ from itertools import islice, pairwise
 import pytest
 
 from stepwatch.stream.simulator import LAYOUTS, Fault, Job, TrueStep, simulate
-from support.jobs import MODES, steps_of, write_rank, writes_of
+from support.jobs import FINISHED_MODES, MODES, steps_of, write_rank, writes_of
 from support.vendor import msprof_export, ns, torch_npu_ops
 
 MS = 1_000_000
-TORCH = Job(framework="torch", warm_up=True)
-VENDOR_MODES = MODES | {
-    "warm-up": TORCH,
-    "warm-up-discards": replace(TORCH, slice_bytes=2048),
-    "warm-up-wrap": replace(TORCH, slice_bytes=2048, first_task_id=65_533),
-    "ring": replace(TORCH, context_parallel=True, replicas=3, level=1),
-}
 
 
 def export(job, root):
@@ -90,7 +83,7 @@ def joined(job, part):
 
 
 def test_a_warm_up_keeps_its_launches_and_loses_the_device_slices_that_fill():
-    whole = Job(stages=1, replicas=1, framework="torch", warm_up=True)
+    whole = Job(stages=1, replicas=1, framework="torch")
     cut = replace(whole, slice_bytes=2048)
     assert steps_of(cut) == steps_of(whole)
     assert [step.step for step in steps_of(cut)] == [1, 2, 3, 4]
@@ -111,7 +104,7 @@ def test_a_warm_up_keeps_its_launches_and_loses_the_device_slices_that_fill():
 
 @pytest.mark.parametrize(("gap_steps", "wait", "second"), [(0, 0, 4), (1, 0, 4), (3, 2, 6)])
 def test_a_warm_up_step_is_part_of_the_gap_between_windows(gap_steps, wait, second):
-    job = Job(framework="torch", warm_up=True, steps=2, windows=2, gap_steps=gap_steps)
+    job = Job(framework="torch", steps=2, windows=2, gap_steps=gap_steps)
     assert [step.step for step in steps_of(job)] == [1, 2, second, second + 1]
     schedule = json.loads(writes_of(job, "profiler_info")[0].data)["config"]["common_config"]["schedule"]
     assert (schedule["wait"], schedule["warmup"], schedule["active"]) == (wait, 1, 2)
@@ -174,9 +167,10 @@ def test_impossible_jobs_are_refused(settings):
         Job(**settings)
 
 
-@pytest.mark.parametrize("job", VENDOR_MODES.values(), ids=VENDOR_MODES)
+@pytest.mark.parametrize("job", FINISHED_MODES.values(), ids=FINISHED_MODES)
 def test_msprof_finds_the_true_totals(job, tmp_path):
-    found, steps = export(job, tmp_path)
+    # A host that runs ahead leaves warm-up work in the export, and that work is in no true step.
+    found, steps = export(replace(job, warm_up=False) if job.run_ahead else job, tmp_path)
     assert found.native == (job.chip != "910a")
     totals = found.overlap_ns()
     exposed = sum(step.communication_ns + step.bubble_ns for step in steps)
@@ -200,7 +194,7 @@ def test_msprof_finds_the_true_iterations(tmp_path):
 
 
 def test_torch_npu_finds_the_true_steps_and_queue_pairs(tmp_path):
-    capture, steps = write_rank(replace(TORCH, details=True), tmp_path)
+    capture, steps = write_rank(Job(framework="torch", details=True), tmp_path)
     found = torch_npu_ops(capture)
     marks = [(op["name"], op["start_ns"], op["end_ns"]) for op in found["ops"] if "ProfilerStep#" in op["name"]]
     assert marks[:-1] == [(f"ProfilerStep#{step.step}", step.start_ns, step.at_ns) for step in steps]

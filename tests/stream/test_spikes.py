@@ -128,7 +128,9 @@ def test_what_the_host_did_in_a_gap(ranges, cause):
 
 
 def test_explain_reads_captures_with_their_garbage_collections(tmp_path, perfetto):
-    job = replace(ONE_RANK, framework="torch", steps=4, windows=5, faults=(Fault(15, 0, "stall", 50 * MS),))
+    job = replace(
+        ONE_RANK, framework="torch", warm_up=False, steps=4, windows=5, faults=(Fault(15, 0, "stall", 50 * MS),)
+    )
     truth = write_job(tmp_path / "run", job)
     printed = stepwatch("explain", tmp_path / "run", "--traces", tmp_path / "traces").stdout
     assert printed.startswith("Step 15 of run run, rank 0")

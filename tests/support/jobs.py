@@ -20,6 +20,7 @@ MODES = {
     "captured": Job(graph="captured", framework="torch"),
     # One step only: from the second replay on, msprof gives a run's MC2 operators one name, and merges them.
     "captured-mc2": Job(graph="captured", collectives="mc2", steps=1),
+    "warm-up-discards": Job(framework="torch", slice_bytes=2048, first_task_id=65_533),
     "mstx": Job(mstx=True),
     "910a": Job(chip="910a", first_task_id=65_500),
     "910a-static": Job(chip="910a", graph="static", marks="device", level=1),
@@ -27,6 +28,8 @@ MODES = {
     "950-aicpu": Job(chip="950", collectives="aicpu", level=1),
     "950-static": Job(chip="950", graph="static", marks="device"),
 }
+# A ring is told from the pipeline by metadata that is written at stop, so only a finished capture is exact.
+FINISHED_MODES = MODES | {"ring": Job(framework="torch", context_parallel=True, replicas=3)}
 
 
 def steps_of(job, rank=0):

@@ -8,20 +8,23 @@ import pytest
 
 from stepwatch.stream.simulator import Job
 from support.commands import Results, analyze
-from support.jobs import MODES, write_rank
+from support.jobs import FINISHED_MODES, MODES, write_rank
 from support.vendor import add_msprof_files, msprof_export, ns, torch_npu_ops
 
 # The phases of an MC2 kernel, which come from aicpu.data, and the simulator's mstx texts.
 NO_TASK = re.compile(r"(StartServer|Task[A-Z]\w+|Finalize|train) \d|batch ready")
 _BARE = re.compile("(?<=^Enqueue)@.*")  # torch_npu's reader leaves the op out of an enqueue's name
+_NUMBER = r"_(-?\d+)(?=_\d+$)"  # of a collective within its group
 EXPORT_FORMATS = "msprof_*.db", "*/msprof_[0-9]*.json"
 BUSY = {"stages": 3, "microbatches": 3, "layers": 2, "run_ahead": 1, "fault_every": 2, "seed": 7}
 
 
-@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("job", FINISHED_MODES.values(), ids=FINISHED_MODES)
 def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
     # A wrap that falls on a mix kernel has its own test.
     job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    # So have a warm-up's collectives that run on after recording has begun.
+    job = replace(job, run_ahead=0) if job.warm_up_steps else job
     capture, _ = write_rank(job, tmp_path / "run", rank=2)
     theirs = msprof_export(next(capture.glob("PROF_*"), capture))
     ours = Results.of(capture, tmp_path / "out")
@@ -65,6 +68,19 @@ def test_msprof_agrees_on_every_task_collective_and_total(job, tmp_path):
     assert totals == theirs.overlap_ns()
 
 
+def test_msprof_numbers_the_warm_ups_collectives_that_run_late_and_we_do_not(tmp_path):
+    """Numbers that start at the first recorded launch are the same on all ranks."""
+    capture, truth = write_rank(replace(MODES["ffts-level1"], **BUSY), tmp_path / "run", rank=2)
+    theirs = [e for e in msprof_export(next(capture.glob("PROF_*"))).slices("Communication") if "count" in e["args"]]
+    ours = Results.of(capture, tmp_path / "out").slices("HCCL")
+    theirs, ours = ([e for e in events if "allReduce" in e["name"]] for events in (theirs, ours))
+    late = sum(e["start_ns"] < truth[0].start_ns for e in theirs)
+    assert late > 0
+    their_numbers, our_numbers = ([int(re.search(_NUMBER, e["name"])[1]) for e in each] for each in (theirs, ours))
+    assert their_numbers == list(range(len(theirs)))
+    assert our_numbers == [*range(-1, -late - 1, -1), *range(len(theirs) - late)]
+
+
 def test_msprof_loses_a_mix_kernel_on_which_the_ids_wrap(tmp_path):
     capture, truth = write_rank(replace(MODES["aicpu-level1-wrap"], **BUSY), tmp_path / "run", rank=2)
     theirs = msprof_export(next(capture.glob("PROF_*")))
@@ -95,9 +111,11 @@ def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
         assert str(own["args"][key]) == str(op["args"][key]).replace("\r\n", "")
 
 
-@pytest.mark.parametrize("job", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("job", FINISHED_MODES.values(), ids=FINISHED_MODES)
 def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
     job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
+    # From the JSON export, a graph's replay in the warm-up is not yet told from the first step's.
+    job = replace(job, run_ahead=0) if job.warm_up_steps and job.graph == "captured" else job
     capture, _ = write_rank(job, tmp_path / "run", rank=2)
     raw, prof = analyze(capture), next(capture.glob("PROF_*"), capture)
     add_msprof_files(prof, *EXPORT_FORMATS)
@@ -107,5 +125,7 @@ def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
     for form in EXPORT_FORMATS:
         for path in prof.glob(form):
             exported = [step[name] for step in analyze(capture) for name in names]
-            assert exported == pytest.approx([step[name] for step in raw for name in names], abs=1000, rel=0), form
+            expected = [step[name] for step in raw for name in names]
+            # In an export, the first step also gets the last event tasks of the warm-up.
+            assert exported == pytest.approx(expected, abs=1000 + 500 * job.warm_up_steps, rel=0), form
             path.unlink()
