@@ -114,8 +114,6 @@ def test_torch_npu_agrees_on_every_op_and_queue_range(tmp_path):
 @pytest.mark.parametrize("job", FINISHED_MODES.values(), ids=FINISHED_MODES)
 def test_msprofs_exports_give_the_steps_of_the_raw_files(job, tmp_path):
     job = replace(job, **BUSY, first_task_id=min(job.first_task_id, 65_529))
-    # From the JSON export, a graph's replay in the warm-up is not yet told from the first step's.
-    job = replace(job, run_ahead=0) if job.warm_up_steps and job.graph == "captured" else job
     capture, _ = write_rank(job, tmp_path / "run", rank=2)
     raw, prof = analyze(capture), next(capture.glob("PROF_*"), capture)
     add_msprof_files(prof, *EXPORT_FORMATS)
