@@ -231,6 +231,7 @@ class Csv:
             return
         rows, places, width = [], [], len(self.header)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        not_data = _SUMS | {self.header[0]}  # the header comes again where tables have been joined
         source, batch_end = self._lines, BATCH_BYTES
         while True:
             source.row_start = start = source.end
@@ -240,7 +241,9 @@ class Csv:
             except csv.Error as error:
                 self._lines.report(str(error))
                 continue
-            if not (row and (row[0].strip() or "".join(row).strip())) or row[:width] == self.header or row[0] in _SUMS:
+            if not (row and (row[0].strip() or "".join(row).strip())):
+                continue
+            if row[0] in not_data and (row[0] in _SUMS or row[:width] == self.header):
                 continue
             if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
                 self._lines.report(f"it has {len(row)} fields, where the header has {width}", Damage.BAD_LENGTH)

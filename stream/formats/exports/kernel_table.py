@@ -102,7 +102,7 @@ def _tasks(target: Target, rows: Rows) -> Array:
     for column in ("model", "task", "stream", "context"):
         tasks[column] = rows.integers(f"{column.title()} ID", missing=UNSET)
     for column, headers in (("name", _NAME), ("op_type", _TYPE), ("type", _CORE)):
-        tasks[column] = _interned(target, rows.texts(*headers))
+        tasks[column] = _interned(target, rows.texts(*headers)) if rows.has(*headers) else 0
     tasks["detail"] = _details(target, rows) * (tasks["op_type"] != 0) if tasks["op_type"].any() else 0
     tasks["step"] = rows.integers("Step Id", missing=-1)
     return tasks
@@ -145,9 +145,9 @@ def _counter_name(header: str) -> str:
     return "_".join(name.lower().split()) + bracket + (unit.lower() if plain(unit) == "us)" else unit.strip())
 
 
-def _interned(target: Target, texts: list[str]) -> list[int]:
+def _interned(target: Target, texts: list[str]) -> Array:
     known = {text: 0 if text in MISSING else target.store.strings.intern(text) for text in dict.fromkeys(texts)}
-    return list(map(known.__getitem__, texts))
+    return np.fromiter(map(known.__getitem__, texts), np.uint32, len(texts))
 
 
 def _details(target: Target, rows: Rows) -> Array:
