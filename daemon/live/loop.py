@@ -92,8 +92,10 @@ class Service:
             with self._guard(None):
                 part()
         self._publish_counts()
-        due = min(self._scanner.due, self._rechecks.due, self._scheduler.due, self._housekeeping_due)
-        return max(0, due - self._clock.monotonic())
+        now, scan_due = self._clock.monotonic(), self._scanner.due
+        if scan_due > now and self.registry.config.rescan_seconds >= IDLE_SECONDS:
+            scan_due = inf  # It begins in the next round for housekeeping, which saves waking up for it.
+        return max(0, min(scan_due, self._rechecks.due, self._scheduler.due, self._housekeeping_due) - now)
 
     def close(self) -> None:
         self._scanner.close()

@@ -21,7 +21,7 @@ WRITING_SECONDS = 0.5  # The longest that live captures keep final files from a 
 MAX_OPEN = 128
 MAX_OPEN_IN_A_LANE = 32  # For each lane but the live one, so that places are always left for that.
 MAX_FINALIZING = 64  # Each holds its scratch files. Any more are read again later.
-MAX_FINALIZING_FOR_BACKLOG = 16  # The backlog is not read faster than it is written.
+MAX_FINALIZING_FOR_BACKLOG = 3  # The backlog is not read faster than it is written.
 MAX_LOADED_BACKLOG = 200
 LARGE_BYTES = 32 << 20
 FRESH_SECONDS = 10  # A whole capture that has not changed for longer belongs to the backlog.
@@ -103,6 +103,8 @@ class Scheduler:
     @property
     def due(self) -> float:
         """When there will be work, in monotonic seconds."""
+        if self.is_idle:
+            return inf
         if self._writing or any(self._queues[lane] and self._has_place(lane) for lane in Lane):
             return -inf
         readings = [capture.open for capture in self._reading if capture.open]
@@ -146,6 +148,8 @@ class Scheduler:
 
     def work(self) -> None:
         """Give each capture that is due one turn."""
+        if self.is_idle:
+            return
         self._admit()
         self._read_in_window_order()
         is_behind = self._is_busy(Lane.LIVE)

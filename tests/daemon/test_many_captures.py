@@ -87,7 +87,7 @@ def test_without_events_the_scan_finds_new_captures(tmp_path, monkeypatch):
     monkeypatch.setattr(FileEvents, "watch", lambda *_: None)
     with InProcessDaemon(tmp_path) as daemon:
         write_window(daemon, 0)
-        daemon.wait_until_closed(1, within=daemon.config.rescan_seconds + 2)
+        daemon.wait_until_closed(1, within=daemon.config.rescan_seconds + 3)
 
 
 def test_unloaded_captures_may_be_deleted_stripped_or_moved(daemon):
