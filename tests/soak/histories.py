@@ -256,13 +256,14 @@ class History:
         found, least, most = counted(self.daemon.service.registry.scrape(False)), Counter(), Counter()
         assert not self.highest - found, f"counters went back: {self.highest - found}"
         self.highest = found
+        may_lack_marks = self.daemon.config.quiet_seconds < LONG_WAIT_S or any("chmod" in move for move in self.done)
         for recording in self.recordings:
             is_readable = recording.folders and not (self.unreadable and self.unreadable[0] is recording)
             due = recording.least() if is_readable else self.saved.get(recording, Counter())
             if not self.ballast.exists():
                 self.saved[recording] = due
             least.update(due)
-            most.update(recording.most())
+            most.update(recording.most(may_lack_marks))
         for name in ("steps", "kernels", *PHASES):
             slack = ROUNDING_NS if name in PHASES and any(each.is_stripped for each in self.recordings) else 0
             assert least[name] - slack <= found[name] <= most[name] + slack, (

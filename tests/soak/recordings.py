@@ -12,9 +12,9 @@ from soak.counters import totals_of
 
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
-from stepwatch.stream.simulator import Job
+from stepwatch.stream.simulator import Job, Write
 from support.commands import Results
-from support.engine import files_in, simulated
+from support.engine import files_in, files_of, one_pass, simulated
 from support.files import append, torch_range, write_files
 
 COUNTER_MHZ = 1000  # for the captures that have no clock anchor
@@ -53,8 +53,9 @@ class Recording:
         """What a daemon that has read all of it so far must have counted."""
         return self.totals if self.is_whole else Counter()
 
-    def most(self):
-        return self.totals
+    def most(self, may_lack_marks):
+        """Read without its marks, a capture is one span, which also holds what the warm-up left to run."""
+        return self.totals | _totals_without_marks(self._writes) if may_lack_marks else self.totals
 
     def final_files(self, trace_format="chrome"):
         return _final_files(self.name, self._writes, trace_format)
@@ -76,7 +77,8 @@ class HostRecording(Recording):
     def least(self):
         return Counter(steps=sum(end <= self._written for end in self._ends[: self.STEPS]))
 
-    most = least
+    def most(self, may_lack_marks):
+        return self.least()
 
 
 class DeviceRecording(Recording):
@@ -101,6 +103,12 @@ class DeviceRecording(Recording):
 def _simulated_window(job):
     writes, steps = simulated(job)
     return steps[0].capture, [(write.path, write.data) for write in writes], totals_of(steps)
+
+
+@cache
+def _totals_without_marks(writes):
+    files = files_of(Write(0, path, data) for path, data in writes if not path.startswith("FRAMEWORK/"))
+    return totals_of(one_pass(files)[1])
 
 
 @cache
