@@ -42,6 +42,7 @@ class StepBuilder:
         self._rejected_lead = 0
         self._had_work = False
         self._tried: object = None
+        self._lost_replays = completeness.lost_replays(timeline) if timeline and self._has_device_marks else None
 
     @property
     def _has_device_marks(self) -> bool:
@@ -208,6 +209,10 @@ class StepBuilder:
         all_counts = assigned.totals[list(TaskCounts._fields)].tolist()
         task_counts, first_starts = assigned.totals["tasks"].tolist(), assigned.totals["first"].tolist()
         was_killed = timeline.recorded_until != NEVER and not self._has_device_marks
+        # The device's marks own no launches, so a lost replay is found by the time in which it ran.
+        lacks_replay = [False] * len(steps)
+        if self._lost_replays is not None:
+            lacks_replay = (self._lost_replays.length_before(ends) > self._lost_replays.length_before(starts)).tolist()
         for index, step in enumerate(steps):
             start, end, mark_start, mark_end, offset = places[index]
             found, counts = Phases(*all_phases[index]), TaskCounts(*all_counts[index])
@@ -218,6 +223,7 @@ class StepBuilder:
             low, high = start - offset, end - offset
             cause = blindness(timeline.blind_spots, low, high) or self._host_blindness(found, mark_start, mark_end, end)
             cause = cause or (completeness.BAD_TIME if has_lone_lead[index] else None)
+            cause = cause or (completeness.LOST if lacks_replay[index] else None)
             is_known = not cause
             if is_known and 0 < counts.lost <= completeness.MAX_UNKNOWN_SHARE * counts.work:
                 is_known = is_mostly_known(self._store, timeline, low, high, assigned.lost_by(index))

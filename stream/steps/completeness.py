@@ -103,6 +103,12 @@ def _places_of_lost(timeline: Timeline, lost: Array, low: int, high: int) -> Int
     return Intervals.covering(starts, ends)
 
 
+def lost_replays(timeline: Timeline) -> Intervals:
+    """When the graphs ran whose replays the device's log lacks, wholly or in part."""
+    lost = join((pick(rows, flagged(rows, TaskFlag.REPLAY)) for rows in timeline.lost.blocks()), timeline.lost.dtype)
+    return _places_of_lost(timeline, lost, NO_TIME, NEVER) if len(lost) else Intervals(lost["start"], lost["end"])
+
+
 def lost_between(timeline: Timeline, low: int, high: int, most: int) -> Array | None:
     """The lost tasks that were launched in this time, or None if there are more than `most`."""
     parts, count = [], 0

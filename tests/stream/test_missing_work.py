@@ -142,3 +142,24 @@ def test_a_task_of_an_unknown_type_on_an_ai_core_is_compute():
     engine, steps = one_pass(files | {tracks: b"".join(records)})
     assert [step.compute_ns for step in steps] == [step.compute_ns for step in truth]
     assert any("(211)" in note for note in notes(engine, "mindspore", final=True))
+
+
+@pytest.mark.parametrize("marks", ["host", "device"])
+@pytest.mark.parametrize("graph", ["static", "captured"])
+@pytest.mark.parametrize(("first", "last"), [(0.5, 1), (0.42, 1), (0.93, 1), (0, 0.42), (0.33, 0.66)])
+def test_replays_that_the_log_lacks_are_not_free_time(marks, graph, first, last):
+    writes, truth = simulated(Job(graph=graph, marks=marks, steps=6))
+    files = without(files_of(writes), ".done")
+    records = records_of(files[log_of(files)])
+    del records[int(first * len(records)) : int(last * len(records))]
+    steps = one_pass(files | {log_of(files): renumbered(records)})[1]
+    assert 0 < sum(step.complete for step in steps) < len(truth)
+    for step, true in zip(steps, truth, strict=True):
+        assert (figures([step]) == figures([true])) if step.complete else not step.phases()
+
+
+def test_the_last_replays_of_a_killed_job_are_cut_short():
+    files = without(without(files_of(simulated(replace(ONE_RANK, graph="static"))[0]), ".done"), "end_info")
+    records = records_of(files[log_of(files)])
+    steps = one_pass(files | {log_of(files): b"".join(records[: len(records) * 6 // 10])})[1]
+    assert [step.cut_short for step in steps] == [False, False, True, True]

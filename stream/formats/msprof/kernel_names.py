@@ -31,6 +31,8 @@ class Role:
     SEEN = 1024  # some of its subtasks have run
     UNKNOWN_TYPE = 2048  # no dictionary names its type
     STRAY_WAIT = 4096  # an FFTS+ subtask that waits for a peer outside any collective
+    NOTIFY_WAIT = 8192  # after an EXECUTE, it lasts until the graph has run
+    BRANCH = 16384  # its stream may skip or repeat tasks
 
 
 def role_of(type_name: str) -> int:
@@ -50,6 +52,8 @@ def role_of(type_name: str) -> int:
         | Role.AWAITED * (is_kernel or type_name in logged)
         | Role.BOUNDS * (type_name not in _OUTSIDE_BOUNDS.split())
         | Role.EXECUTE * (type_name == "MODEL_EXECUTE")
+        | Role.NOTIFY_WAIT * (type_name == "NOTIFY_WAIT")
+        | Role.BRANCH * ("SWITCH" in type_name or "GOTO" in type_name)
         | Role.NO_TASK * (type_name in ("FLIP_TASK", "MAINTENANCE"))
         | Role.OUTSIDE_CALLS * type_name.startswith(("PROFILING_", "FLIP_TASK", "MAINTENANCE"))
         | Role.UNKNOWN_TYPE * type_name.isdecimal()

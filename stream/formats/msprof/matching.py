@@ -79,6 +79,7 @@ class Matcher:
         self._last_end: dict[int, int] = {}  # by stream
         self._executes = np.zeros(0, LAUNCHED)  # the MODEL_EXECUTE that replays belong to
         self._replaying = False
+        self._executing_streams: set[int] = set()
 
     def next_launch(self) -> int:
         """No row that is still in the spool was launched before this."""
@@ -94,6 +95,7 @@ class Matcher:
         while self._launches.backlog and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
             rows = self._launches.pop()
             stands = has_role(rows, Role.STANDING)
+            self._executing_streams.update(rows["stream"][has_role(rows, Role.EXECUTE)].tolist())
             self.pending = join((self.pending, pick(rows, ~stands)), LAUNCHED)
             if len(self.pending) > MAX_PENDING:
                 self._lose(np.arange(len(self.pending)) < len(self.pending) - MAX_PENDING)
@@ -286,5 +288,9 @@ class Matcher:
         if not len(rows):
             return
         is_work = flagged(rows, TaskFlag.KERNEL) | has_role(rows, Role.MASTER) & has_role(rows, Role.AWAITED)
-        is_missed = is_work & ~has_role(rows, Role.SEEN) & (rows["start"] >= self._warm_up_until)
-        self._timeline.lost.append(convert(pick(rows, is_missed), TASK))
+        is_replay = has_role(rows, Role.EXECUTE | Role.NOTIFY_WAIT) & ~flagged(rows, TaskFlag.COLLECTIVE)
+        is_replay &= np.isin(rows["stream"], list(self._executing_streams))
+        is_missed = (is_work | is_replay) & ~has_role(rows, Role.SEEN) & (rows["start"] >= self._warm_up_until)
+        lost = convert(pick(rows, is_missed), TASK)
+        lost["flags"][is_replay[is_missed]] |= TaskFlag.REPLAY
+        self._timeline.lost.append(lost)
