@@ -194,3 +194,24 @@ def test_each_hosts_daemon_takes_its_own_workers_from_a_shared_folder(framework,
         with Daemon(tmp_path / host, tmp_path / "shared", "--worker", pattern) as daemon:
             assert len(daemon.wait_until_closed(ranks)) == daemon.total("captures") == ranks
             assert len({sample.labels["worker"] for sample in daemon.samples("steps_total")}) == 1
+
+
+def test_watched_paths_that_lead_nowhere_stop_nothing_at_the_start_or_at_a_reload(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "file").touch()
+    (tmp_path / "locked/runs").mkdir(parents=True)
+    (tmp_path / "locked").chmod(0)
+    paths = "loop", "loop/inside", "file/inside", "locked/runs", "x" * 300
+    config = "".join(f'[[watch]]\npath = "{path}"\nrun = "named"\n' for path in paths)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    with Daemon(tmp_path, config=config, through=unprivileged) as daemon:
+        write_job(daemon.root / "job", ONE_RANK)
+        daemon.wait_until_closed(1)
+        (tmp_path / "config.toml").write_text(f"rescan_seconds = 1\n{config}")
+        daemon.process.send_signal(signal.SIGHUP)
+        until(lambda: "the config was reloaded" in daemon.log)
+        write_job(daemon.root / "job", another(1))
+        daemon.wait_until_closed(2)
+        assert (daemon.total("steps_total"), daemon.total("failures_total")) == (8, 0)
+    (tmp_path / "locked").chmod(0o700)
+    assert "locked/runs is skipped" in daemon.log
