@@ -211,7 +211,7 @@ class OpenCapture:
         reading = self._reading
         may_grow = not (self._was_rewritten or ending.is_gone(reading))
         is_fresh = self._capture.idle_seconds < ending.arrival_seconds(reading)
-        if may_grow and is_fresh and not self._losses() and ending.looks_partly_copied(reading):
+        if may_grow and is_fresh and not self._losses() and reading.looks_partly_copied():
             return None
         counting = self._capture.claim.count(final_update_of(reading))
         notes = reading.notes()

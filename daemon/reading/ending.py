@@ -1,13 +1,11 @@
 """How long a live reading waits for more bytes. `Reading.has_ended` is the one rule for whether a capture has ended."""
 
-from ...stream.store.problems import Damage
 from ..discovery.sources import Source
 from .reader import Reading
 
 SETTLE_SECONDS = 0.5  # Dictionary lines can follow the end markers.
 WEAK_SETTLE_SECONDS = 2.0  # Without profiler_info, nothing says that the last file has been flushed.
 ARRIVAL_SECONDS = 75  # Files may still be on their way. NFS hides a file's growth for up to 60 s.
-_OF_PARTIAL_COPIES = Damage.TORN_TAIL, Damage.MISSING_SLICE, Damage.MISSING_FILE
 
 
 def stillness_needed(reading: Reading, may_be_arriving: bool = True) -> float:
@@ -28,15 +26,6 @@ def stillness_needed(reading: Reading, may_be_arriving: bool = True) -> float:
 
 def arrival_seconds(reading: Reading) -> float:
     return max(SETTLE_SECONDS, min(reading.config.quiet_seconds, ARRIVAL_SECONDS))
-
-
-def looks_partly_copied(reading: Reading) -> bool:
-    """Whether a finished reading shows the damage that a copy has before its last bytes arrive."""
-    problems = reading.engine.store.problems.listed()
-    files = reading.tail.files
-    # A database or a table that stops short fails to parse.
-    is_in_export = (problem.file in files and files[problem.file].is_read_whole for problem in problems)
-    return any(problem.damage in _OF_PARTIAL_COPIES for problem in problems) or any(is_in_export)
 
 
 def is_gone(reading: Reading) -> bool:

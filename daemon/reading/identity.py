@@ -4,8 +4,10 @@ A capture reveals its identity piece by piece, and loses pieces when its raw fol
 compared by what both know: they are the same capture if some evidence is shared and nothing contradicts it.
 """
 
+import hashlib
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 
 import msgspec
@@ -14,12 +16,14 @@ import numpy as np
 from ...stream.columns.rows import NEVER, Array, TaskFlag, flagged, pick
 from ...stream.formats.framework import reader as framework
 from ...stream.store.store import Store
+from ..system.safe_open import open_plain
 
 SAMPLE_ROWS = 8
 SEARCHED_ROWS = 4096  # at each end of a table, which is roughly in time order
 START_TOLERANCE_NS = 2000  # Exports round their timestamps.
 DURATION_TOLERANCE_NS = 10  # This is less than one tick of a device, so ranks in lockstep differ by more.
 BUCKET_NS = 10**6  # Times are indexed by the millisecond.
+DIGEST_BYTES, DIGEST_FILES = 64 << 10, 16  # At each end of a file, and of a capture's first files.
 UNIX_NS = 10**18  # Earlier times do not count from the Unix epoch.
 
 _WINDOW = re.compile(
@@ -43,6 +47,8 @@ class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
     devices: tuple[int, ...] = ()
     span_ns: tuple[int, int] | None = None  # It ends at NEVER until the capture has been read to its end.
     samples: tuple[Sample, ...] = ()  # They are the same in raw files and in every export of them.
+    export_kind: str = ""  # The formats of a whole export's files.
+    export_digest: str = ""  # Of those files' bytes.
 
     @classmethod
     def of_files(cls, key: Path, heads: Mapping[str, int], span_ns: tuple[int, int] | None) -> "Identity":
@@ -92,11 +98,13 @@ class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
             devices=later.devices or self.devices,
             span_ns=_joined(self.span_ns, later.span_ns),
             samples=later.samples or self.samples,
+            export_kind=later.export_kind or self.export_kind,
+            export_digest=later.export_digest or self.export_digest,
         )
 
     def index_terms(self) -> set[str]:
         """Words for a database index. Two identities of the same capture have at least one in common."""
-        terms = {name for name in (self.window, self.prof) if name}
+        terms = {name for name in (self.window, self.prof, self.export_digest) if name}
         terms.update(f"{name}:{head:x}" for name, head in self._timed_heads().items())
         times = [sample[0][0] for sample in self.samples]
         if self.span_ns and self.span_ns[1] != NEVER:
@@ -109,12 +117,14 @@ class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
         return {name: head for name, head in self.heads.items() if name == "start_info" or "op_range" in name}
 
     def _shares_names_or_bytes(self, other: "Identity") -> bool:
-        shares_head = self._timed_heads().items() & other.heads.items()
-        return bool(
-            shares_head or (self.window and self.window == other.window) or (self.prof and self.prof == other.prof)
-        )
+        stated = (self.window, other.window), (self.prof, other.prof), (self.export_digest, other.export_digest)
+        shares_head = bool(self._timed_heads().items() & other.heads.items())
+        return shares_head or any(own and own == others for own, others in stated)
 
     def _shares_times(self, other: "Identity") -> bool:
+        # Exports of one kind can be compared exactly. Equal times are not enough for them.
+        if self.export_kind and self.export_kind == other.export_kind:
+            return False
         if self.devices and other.devices and self.devices != other.devices:
             return False
         if self.samples and other.samples:
@@ -130,10 +140,23 @@ def is_identifying(name: str) -> bool:
     return name.endswith(("host/start_info", "host/end_info"))
 
 
+def digest_of(paths: Sequence[Path]) -> str:
+    """A checksum of the files' sizes and of both their ends. Raises OSError."""
+    digest = hashlib.blake2b(digest_size=12)
+    for path in paths[:DIGEST_FILES]:
+        with open(open_plain(path), "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(b"%d " % size + file.read(DIGEST_BYTES))
+            file.seek(max(DIGEST_BYTES, size - DIGEST_BYTES))
+            digest.update(file.read(DIGEST_BYTES))
+    return digest.hexdigest()
+
+
 def samples_of(store: Store) -> tuple[Sample, ...]:
     """The first and the last kernels of the first device, or the step marks if there are no kernels."""
     devices = [timeline for _, timeline in sorted(store.devices.items()) if timeline.kernels]
-    table = devices[0].tasks if devices else store.marks
+    marks = [store.marks, *(timeline.marks for _, timeline in sorted(store.devices.items()))]
+    table = devices[0].tasks if devices else max(marks, key=len)
     ends = [table.read(first, first + SEARCHED_ROWS) for first in (0, max(0, len(table) - SEARCHED_ROWS))]
     if devices:
         ends = [pick(rows, flagged(rows, TaskFlag.COMPUTE)) for rows in ends]

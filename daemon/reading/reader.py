@@ -13,6 +13,7 @@ from ...stream.columns.rows import NEVER, SECOND
 from ...stream.columns.scratch import Discarded
 from ...stream.engine import Engine, Progress, Settings
 from ...stream.formats.common.documents import MAX_DOCUMENT_BYTES
+from ...stream.formats.common.unzip import is_zipped
 from ...stream.notes import notes
 from ...stream.results import Step
 from ...stream.store.problems import Damage, Problem
@@ -26,12 +27,13 @@ from ..system.safe_open import head_of
 from ..system.safe_text import text_of
 from ..system.spool_files import SpoolFiles
 from ..version import VERSION
-from .identity import Identity, Sample, samples_of
+from .identity import Identity, Sample, digest_of, samples_of
 from .interleave import backlog_to_interleave, interleaved
 from .tail import CHUNK_BYTES, Chunk, Tail
 from .whole_files import access
 
 _LEVEL = re.compile(rb'"prof(?:L|_l)evel"\s*:\s*"l([0-9])"')
+_OF_PARTIAL_COPIES = Damage.TORN_TAIL, Damage.MISSING_SLICE, Damage.MISSING_FILE
 _METADATA = "profiler_metadata.json"
 _SETTINGS = "counter_mhz not_pipeline_groups trace_format steps level files gzip indent max_trace_mb".split()
 
@@ -200,15 +202,40 @@ class Reading:
         samples: tuple[Sample, ...] = ()
         if is_final and not self.spool.has_discarded:
             samples = samples_of(engine.store)
+        kind, digest = self._export_kind_and_digest() if is_final and is_export else ("", "")
         identity = msgspec.structs.replace(
             Identity.of_files(self.source.key, self.tail.identifying_heads(), span_ns),
             process=text_of(f"{info.hostname}:{info.pid}") if info else "",
             rank=engine.framework.rank,
             devices=tuple(sorted(engine.store.devices)),
             samples=samples,
+            export_kind=kind,
+            export_digest=digest,
         )
         self._final_identity = identity if is_final else None
         return identity
+
+    def _export_kind_and_digest(self) -> tuple[str, str]:
+        """Both are empty unless it has steps and is whole. A copy that is cut short has other bytes than its source."""
+        engine = self.engine
+        if not engine.step_count or not engine.imports.is_whole or self.looks_partly_copied():
+            return "", ""
+        names = sorted(name for name, file in self.tail.files.items() if file.is_import and self._belongs(name))
+        formats = sorted(file_format.name for file_format in engine.imports.chosen)
+        kind = f"{','.join(formats)}: {len(names)} files, {sum(map(is_zipped, names))} gzipped"
+        try:
+            return kind, digest_of([self.source.folder / name for name in names])
+        except OSError:
+            return "", ""
+
+    def looks_partly_copied(self) -> bool:
+        """Whether a finished reading shows the damage that a copy has before its last bytes arrive."""
+        files = self.tail.files
+        # A database or a table that stops short fails to parse.
+        return any(
+            problem.damage in _OF_PARTIAL_COPIES or (problem.file in files and files[problem.file].is_read_whole)
+            for problem in self.problems()
+        )
 
     def has_ended(self) -> bool:
         """Whether the profiler has closed the window: by its end markers, or by opening the next one."""

@@ -167,6 +167,26 @@ def test_traces_of_ranks_that_differ_by_nanoseconds_are_different_captures(tmp_p
         assert daemon.total("steps_total") == 6
 
 
+def test_traces_with_equal_times_and_other_kernels_are_different_captures(tmp_path):
+    with InProcessDaemon(tmp_path) as daemon:
+        for name in ("MatMul", "Conv2D"):
+            append(daemon.root / f"job/{name}.json", json.dumps(trace_events(2)).replace("MatMul", name).encode())
+        daemon.wait_until_closed(2)
+        assert daemon.total("steps_total") == 4
+
+
+@pytest.mark.parametrize("name", ["ms-1x-unit", "ms-gpu-2.2", "pt-pipeline", "ms-910a-2023"])
+def test_real_captures_of_other_kinds_count_once_when_moved(name, captures, tmp_path):
+    with InProcessDaemon(tmp_path, quiet_seconds=3) as daemon:
+        copy(captures / name, daemon.root / "job")
+        daemon.run_for(10)
+        before = daemon.total("steps_total"), daemon.total("step_phase_seconds_total")
+        (daemon.root / "job").rename(daemon.root / "moved")
+        daemon.run_for(10)
+        assert any(before)
+        assert (daemon.total("steps_total"), daemon.total("step_phase_seconds_total")) == before
+
+
 def test_a_new_job_at_the_path_of_a_stripped_capture_is_counted(tmp_path):
     with InProcessDaemon(tmp_path) as daemon:
         made, _ = write_rank(ONE_RANK, tmp_path / "made/job")
