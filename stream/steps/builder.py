@@ -149,20 +149,28 @@ class StepBuilder:
         else:
             last_task_end = np.where(owned["tasks"], owned["last"] + offset, NO_TIME)
             start, end = marks["start"], np.maximum(marks["end"], last_task_end)
-        previous_end = self._previous_end(marks[0], int(offset[0]))
+        previous_end = self._previous_end(marks[0], int(offset[0]), int(owned["first"][0]))
         rows["end"] = np.maximum.accumulate(np.maximum(end, previous_end))
         rows["start"] = np.maximum(start, np.append(previous_end, rows["end"][:-1]))
         return rows
 
-    def _previous_end(self, mark: np.void, offset: int) -> int:
+    def _previous_end(self, mark: np.void, offset: int, first_task_start: int) -> int:
         if not len(self._last):
-            # Work that was launched before recording began, as in a warm-up step, is the step before this one.
-            return self._timeline.backlog_until + offset if self._timeline else NO_TIME
+            return self._backlog_end(mark, first_task_start) + offset
         # The last mark's end turned out to be wrong after its step was published. It must not swallow these.
         if mark["end"] < self._last["mark_end"][0]:
             self._device_end = NO_TIME
             return NO_TIME
         return int(self._last["end"][0])
+
+    def _backlog_end(self, mark: np.void, first_task_start: int) -> int:
+        """Work that was launched before recording began, as in a warm-up step, is the step before the first."""
+        if (timeline := self._timeline) is None or self._has_device_marks:
+            return NO_TIME
+        # After a long warm-up, an error in the counter's frequency can put the first step's own launches that early.
+        if timeline.backlog_launched_until >= mark["start"]:
+            return min(timeline.backlog_until, first_task_start)
+        return timeline.backlog_until
 
     def _is_trailing(self, marks: Array, worked: Array) -> bool:
         """Whether the last mark so far is the empty one that stop() closes. It is a step if another one follows."""

@@ -45,6 +45,7 @@ class Timeline:
         self.launched_until = NO_TIME  # every task launched before this host time is in the tables
         self.started_until = NO_TIME  # so is all computing and communication that began before this device time
         self.backlog_until = NO_TIME  # the end of the work that was launched before recording began
+        self.backlog_launched_until = NO_TIME  # the last of those launches
         self.recorded_until = NEVER  # where the host's records stop, if the capture was cut short
         self.recording = NO_TIME, NEVER  # when the profiler was on, as far as its control files say
         self.bounds = NEVER, NO_TIME  # the window of the vendor's Overlap Analysis

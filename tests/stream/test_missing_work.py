@@ -163,3 +163,24 @@ def test_the_last_replays_of_a_killed_job_are_cut_short():
     records = records_of(files[log_of(files)])
     steps = one_pass(files | {log_of(files): b"".join(records[: len(records) * 6 // 10])})[1]
     assert [step.cut_short for step in steps] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("marks", ["host", "device"])
+@pytest.mark.parametrize("graph", ["eager", "static"])
+@pytest.mark.parametrize("job", [ONE_RANK, Job()], ids=["alone", "pipeline"])
+def test_a_long_warm_up_on_a_drifting_clock_harms_no_step(job, graph, marks):
+    slow = replace(job, kernel_ns=10**9, clock_drift_ppm=50, microbatches=job.stages)
+    writes, truth = simulated(replace(slow, framework="torch", warm_up=True, graph=graph, marks=marks))
+    engine, steps = one_pass(files_of(writes))
+    assert not engine.store.problems.listed()
+    assert all(step.complete for step in steps)
+    assert [step.duration_ns for step in steps] == pytest.approx([step.duration_ns for step in truth], rel=1e-3)
+
+
+@pytest.mark.parametrize("run_ahead", [0, 1])
+def test_a_warm_up_in_the_devices_step_trace_is_a_step_only_if_all_of_it_was_recorded(run_ahead):
+    writes, truth = simulated(replace(WARMED_UP, graph="static", marks="device", run_ahead=run_ahead))
+    engine, steps = one_pass(files_of(writes))
+    assert not engine.store.problems.listed()
+    assert figures(steps[-len(truth) :]) == figures(truth)
+    assert {(step.complete, step.kernels) for step in steps} == {(True, truth[0].kernels)}

@@ -155,7 +155,9 @@ class TimeOrder:
     def _bounds(self, times: Array, intake: Intake, recording: tuple[int, int]) -> tuple[int, int]:
         """What stands for the records before the first and after the last."""
         clock, (start, end) = self._clock, recording
-        start = clock.to_ticks(start) if start != NO_TIME and self._has_first_record else NO_TIME
+        # A warm-up writes records between the clock's anchor and the start of recording.
+        earliest = min(clock.to_ticks(start), clock.anchor_ticks)
+        start = earliest if start != NO_TIME and self._has_first_record else NO_TIME
         if end != NEVER and intake != Intake.MORE_FOLLOWS:
             return start, clock.to_ticks(end)
         if intake != Intake.ENDED:

@@ -52,6 +52,10 @@ class Device:
         return self._came_late or bool(self.log and self.log.came_late)
 
     @property
+    def had_warm_up(self) -> bool:
+        return self._matcher.had_warm_up
+
+    @property
     def awaits_its_log(self) -> bool:
         """Whether nothing more can be learnt before the device's next bytes, whatever the host launches."""
         has_more = self.log is not None and (not self.log.inbox.drained or self._may_take_last)
@@ -133,7 +137,9 @@ class Device:
 
     def _note_backlog(self, tasks: Array) -> None:
         is_early = (tasks["launch"] < self._host.start_ns) & (tasks["launch"] != NO_TIME)
-        self.timeline.backlog_until = int(tasks["end"][is_early].max(initial=self.timeline.backlog_until))
+        timeline = self.timeline
+        timeline.backlog_until = int(tasks["end"][is_early].max(initial=timeline.backlog_until))
+        timeline.backlog_launched_until = int(tasks["launch"][is_early].max(initial=timeline.backlog_launched_until))
 
     def _note_stray_waits(self, tasks: Array) -> None:
         """A launch of FFTS+ that waits for a peer is a collective. If it is not, a host record is lost or wrong."""

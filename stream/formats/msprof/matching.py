@@ -70,6 +70,7 @@ class Matcher:
         self.replays = np.zeros(0, np.int64)  # how often each standing row has run
         self.unmatched_until = NO_TIME
         self.start_ns = 0  # when recording began
+        self.had_warm_up = False
         self._launches, self._strings, self._is_v6 = launches, strings, is_v6
         self._warm_up_until = warm_up_until  # the device's log may lack what was launched before this
         self._last_id: dict[int, int] = {}  # by stream, as the device logs it
@@ -95,6 +96,8 @@ class Matcher:
         while self._launches.backlog and (len(self.pending) < PULL_ROWS or self.next_launch() <= until):
             rows = self._launches.pop()
             stands = has_role(rows, Role.STANDING)
+            is_early = (rows["start"] < self._warm_up_until) & ~stands
+            self.had_warm_up |= bool((is_early & has_role(rows, Role.KERNEL | Role.EXECUTE)).any())
             self._executing_streams.update(rows["stream"][has_role(rows, Role.EXECUTE)].tolist())
             self.pending = join((self.pending, pick(rows, ~stands)), LAUNCHED)
             if len(self.pending) > MAX_PENDING:

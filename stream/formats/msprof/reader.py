@@ -303,6 +303,6 @@ class ProfReader:
                 device.timeline.recorded_until = max(self.call_extent[1], host.launches.progress)
             if trace := self._step_traces.get(number):
                 trace.read(None)
-                device.timeline.marks.append(trace.marks(self._recording(number)))
+                device.timeline.marks.append(trace.marks(self._recording(number), device.had_warm_up))
                 with suppress(Discarded):
                     device.timeline.instants.append(self._annotations.on_device(trace.annotations()))

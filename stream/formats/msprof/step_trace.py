@@ -18,6 +18,7 @@ _HEAD = {"kind": (1, "u1"), "magic": (2, "<u2"), "time": (8, "<i8"), "index": (1
 _RECORD = layout(RECORD_BYTES, **_HEAD, stream=(32, "<u2"), tag=(36, "<u2"))
 _RECORD_V6 = layout(RECORD_BYTES, **_HEAD, tag=(32, "<u2"), stream=(34, "<u2"))
 EARLY_EDGE_NS = MILLISECOND
+EARLY_PART = 100  # one part in so many of a step may lie before recording began, as clocks are not exact
 _STEP_TRACE = 10
 _STEP_TAGS, _MODEL_TAGS, _MSTX_TAGS = (60000, 60001), (0, 1), (11, 12)
 _TAGGED = columns(i8="start end index model", u2="stream tag")
@@ -44,27 +45,31 @@ class StepTrace:
         self._edges.append(pick(edges, is_trace & np.isin(records["tag"], _STEP_TAGS + _MODEL_TAGS)))
         return len(records)
 
-    def marks(self, recording: tuple[int, int]) -> Array:
+    def marks(self, recording: tuple[int, int], had_warm_up: bool) -> Array:
         """The steps that the framework tagged; failing those, the runs of the model that took the most time."""
-        edges = self._judged_edges(recording)
+        edges = self._judged_edges(recording, had_warm_up)
         marks = next(_runs(edges, _STEP_TAGS, by_model=False), None)
         if marks is None:
             models = _runs(edges, _MODEL_TAGS, by_model=True)
             marks = max(models, key=lambda own: (own["end"] - own["start"]).sum(), default=np.zeros(0, MARK))
+        if had_warm_up:
+            # The trace has the warm-up's steps, but the log lacks their tasks.
+            marks = pick(marks, marks["start"] + ((marks["end"] - marks["start"]) // EARLY_PART) >= recording[0])
         marks["index"] = np.arange(len(marks))
         if not (np.diff(marks["number"]) > 0).all():
             marks["number"] = marks["index"] + 1
         return marks
 
-    def _judged_edges(self, recording: tuple[int, int]) -> Array:
+    def _judged_edges(self, recording: tuple[int, int], had_warm_up: bool) -> Array:
         """In time order, and in nanoseconds. An edge with a bad time has that of the edge before it."""
         edges, order = join(self._edges, _EDGE), TimeOrder(self._clock)
         order.add(
             np.where(self._clock.plausible(edges["time"]), edges["time"], IMPLAUSIBLE), np.zeros(len(edges), np.uint8)
         )
         is_bad = order.take(Intake.ENDED, recording).is_bad
-        # A warm-up leaves whole steps from before recording, but never one edge alone.
-        is_early = self._clock.to_ns(edges["time"] * ~is_bad) < recording[0] - EARLY_EDGE_NS
+        # Several early edges are a clock's error, and one alone is a bad time.
+        earliest = min(recording[0], self._clock.anchor_ns) if had_warm_up else recording[0]
+        is_early = self._clock.to_ns(edges["time"] * ~is_bad) < earliest - EARLY_EDGE_NS
         edges["is_bad"] = is_bad = is_bad | (is_early if (is_early & ~is_bad).sum() == 1 else False)
         self._records.report_bad_times(edges["place"][is_bad])
         if is_bad.all():
