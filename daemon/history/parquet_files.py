@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...stream.columns.rows import NEVER, NO_TIME, Array
-from ..system.disk import require_space, sync
+from ..system.disk import replacing, require_space, sync
 from ..version import VERSION
 from .partitions import Partition
 from .schema import FORMAT_VERSION, KINDS, Kind
@@ -88,32 +88,19 @@ class Files:
         """`without` is None for a new file, and else the rows to leave out of each of its groups."""
         kind = KINDS[partition.table]
         require_space(path.parent, self._floor, 0 if self._floor == 0 else FULL_BYTES)
-        # Readers skip this name. If a kill leaves the file behind, the next write removes it.
-        scratch = path.with_name(f".{partition.worker}.writing")
-        scratch.unlink(missing_ok=True)
-        try:
-            with open(scratch, "xb", opener=self._open) as file:
-                texts = kind.texts
-                # Text is written plain, since the bytes must not depend on the order of Arrow's dictionary.
-                plain = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in kind.schema)
-                with pq.ParquetWriter(
-                    file, plain, compression="zstd", use_dictionary=texts, store_schema=False
-                ) as writer:
-                    for group in _groups(kind, path, rows, without):
-                        writer.write_table(group.cast(plain).combine_chunks())
-                    by = f"stepwatch {VERSION}"
-                    writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION), "stepwatch.written_by": by})
-                file.flush()
-                os.fsync(file.fileno())
-            scratch.rename(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        texts = kind.texts
+        # Text is written plain, since the bytes must not depend on the order of Arrow's dictionary.
+        plain = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in kind.schema)
+        with (
+            # Readers skip a name that begins with a dot.
+            replacing(path, self._mode & 0o666, scratch_name=f".{partition.worker}.writing") as file,
+            pq.ParquetWriter(file, plain, compression="zstd", use_dictionary=texts, store_schema=False) as writer,
+        ):
+            for group in _groups(kind, path, rows, without):
+                writer.write_table(group.cast(plain).combine_chunks())
+            by = f"stepwatch {VERSION}"
+            writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION), "stepwatch.written_by": by})
         sync(path.parent)
-
-    def _open(self, path: str | Path, flags: int) -> int:
-        descriptor = os.open(path, flags, 0o600)
-        os.fchmod(descriptor, self._mode & 0o666)
-        return descriptor
 
     def _make(self, folder: Path) -> None:
         """The mode is ours whatever the umask, but only for the folders that we make."""
