@@ -16,9 +16,13 @@ from .sources import Source
 
 def is_wanted(source: Source, patterns: tuple[str, ...]) -> bool:
     """A capture that names no worker has the empty name."""
+    return not patterns or is_wanted_worker(named(source, None).worker or _stated_host(source), patterns)
+
+
+def is_wanted_worker(worker: str, patterns: tuple[str, ...]) -> bool:
     if not patterns:
         return True
-    worker, host = (named(source, None).worker or _stated_host(source)).lower(), socket.gethostname()
+    worker, host = worker.lower(), socket.gethostname()
     hosts = host, host.partition(".")[0]
     return any(fnmatchcase(worker, each.replace("{hostname}", name).lower()) for each in patterns for name in hosts)
 

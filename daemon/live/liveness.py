@@ -1,8 +1,11 @@
 """Keeps a series' state true between the writes of its job: does the process run, and could we see it write?"""
 
 import os
+from pathlib import Path
 
-from ...exporters.series.run_state import RunState
+from ...exporters.series.run_state import ALARMING, RunState
+from ..config import Config
+from ..discovery.worker_filter import is_wanted_worker
 from ..system.clock import Clock
 from ..system.processes import are_running
 from .series_owners import Tenure
@@ -13,17 +16,30 @@ CPU_SAMPLE_SECONDS = 60
 BUSY_SHARE = 0.01  # Of one core. A job that trains uses far more.
 
 
-def check_job(tenure: Tenure, clock: Clock, is_behind: bool) -> bool:
+def check_job(tenure: Tenure, others: list[Tenure], config: Config, clock: Clock, is_behind: bool) -> bool:
     """Returns whether the stored state has changed. `is_behind` says that some captures wait to be read."""
     activity, now = tenure.series.activity, clock.time()
-    was_running = activity.progress.is_running
-    if tenure.job.candidates and was_running is not False:
-        activity.progress.is_running = are_running(tenure.job.candidates)
-    if activity.progress.is_running:
+    progress = activity.progress
+    before = progress.is_running, progress.is_open, progress.windows
+    if tenure.job.candidates and progress.is_running is not False:
+        progress.is_running = are_running(tenure.job.candidates)
+    if progress.is_running:
         _sample_cpu(tenure, clock.monotonic())
-    if (is_behind and now < activity.unread_until) or _is_out_of_sight(tenure, clock):
+    if is_behind and now < activity.unread_until:
         activity.unread_until = max(activity.unread_until, now + CATCH_UP_SECONDS)
-    return activity.progress.is_running != was_running
+    if clock.monotonic() - tenure.checked_at >= FOLDER_CHECK_SECONDS and activity.state_by_files(now) in ALARMING:
+        tenure.checked_at = clock.monotonic()
+        _question_silence(tenure, others, config, now)
+    return before != (progress.is_running, progress.is_open, progress.windows)
+
+
+def is_gone(folder: Path) -> bool:
+    """A folder that cannot be looked at is not gone."""
+    try:
+        os.stat(folder)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def _sample_cpu(tenure: Tenure, now: float) -> None:
@@ -36,18 +52,40 @@ def _sample_cpu(tenure: Tenure, now: float) -> None:
         activity.is_busy = used - earlier[1] > BUSY_SHARE * (now - earlier[0])
 
 
-def _is_out_of_sight(tenure: Tenure, clock: Clock) -> bool:
-    """Whether a silent job may be writing where the daemon cannot look."""
-    if tenure.folder is None or clock.monotonic() - tenure.checked_at < FOLDER_CHECK_SECONDS:
-        return False
-    tenure.checked_at = clock.monotonic()
-    state = tenure.series.activity.state_by_files(clock.time())
-    if state not in (RunState.HUNG, RunState.KILLED, RunState.OVERDUE):
-        return False
+def _question_silence(tenure: Tenure, others: list[Tenure], config: Config, now: float) -> None:
+    """Look for a harmless reason why a job seems to be hung, killed or overdue."""
+    activity, folder = tenure.series.activity, tenure.folder
+    if folder is None:
+        return
+    is_overdue = activity.state_by_files(now) is RunState.OVERDUE
+    # A closed window is often deleted, and the job would make the run's folder again. So that excuses no late window.
+    if (activity.progress.is_open and is_gone(folder)) or (is_overdue and _goes_on_elsewhere(tenure, others)):
+        activity.lose_window()
+        return
+    awaited_in = folder.parent if is_overdue else folder
+    if not _is_watched(folder, tenure.wanted.worker, config) or _is_unreadable(awaited_in):
+        activity.unread_until = max(activity.unread_until, now + CATCH_UP_SECONDS)
+
+
+def _goes_on_elsewhere(tenure: Tenure, others: list[Tenure]) -> bool:
+    """Whether its process has since written to another run. A folder may be renamed, or be new for each epoch."""
+    return any(
+        other.job.candidates == tenure.job.candidates
+        and other.wanted.run != tenure.wanted.run
+        and other.series.activity.last > tenure.series.activity.last
+        for other in others
+    )
+
+
+def _is_watched(folder: Path, worker: str, config: Config) -> bool:
+    """A series outlives the config under which it was found."""
+    is_below_a_root = any(folder.is_relative_to(os.path.realpath(watch.path)) for watch in config.watches)
+    return is_below_a_root and is_wanted_worker(worker, config.workers)
+
+
+def _is_unreadable(folder: Path) -> bool:
     try:
-        os.scandir(tenure.folder.parent if state == RunState.OVERDUE else tenure.folder).close()
-    except FileNotFoundError:
-        return False  # Old captures are often deleted, and the job would make its folder again.
-    except OSError:
-        return True
+        os.scandir(folder).close()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
     return False

@@ -51,6 +51,7 @@ class Owned(msgspec.Struct):
     job: Job | None = None
     predecessors: list[Job] = []
     rivals: list[Job] = []
+    folder: bytes = b""  # A path need not be valid text.
 
 
 class Tenure:

@@ -1,8 +1,10 @@
 """All series, and their saving."""
 
 import logging
+import os
 import sqlite3
 import threading
+from pathlib import Path
 
 from ...exporters.prometheus.metrics import DaemonMetrics, metrics_text
 from ...exporters.series.labels import Labels
@@ -105,10 +107,11 @@ class Registry:
     def keep_house(self) -> None:
         """Look after the jobs' processes and the history, and forget the series that have long been silent."""
         is_behind = bool(self.figures.captures.get("waiting"))
-        for tenure in self._all():
+        tenures = self._all()
+        for tenure in tenures:
             if self.clock.monotonic() - tenure.touched_at > self.config.forget_seconds:
                 self.drop(tenure)
-            elif check_job(tenure, self.clock, is_behind):
+            elif check_job(tenure, tenures, self.config, self.clock, is_behind):
                 with self.lock:
                     self.changed(tenure)
         if self.history:
@@ -126,12 +129,14 @@ class Registry:
     def _saved(self, tenure: Tenure) -> Owned:
         touched_at = self.clock.time() - (self.clock.monotonic() - tenure.touched_at)
         series, job = SavedSeries.of(tenure.series), tenure.job
-        return Owned(series, tenure.wanted, job.pid, touched_at, job, tenure.predecessors, tenure.rivals)
+        folder = os.fsencode(tenure.folder or "")
+        return Owned(series, tenure.wanted, job.pid, touched_at, job, tenure.predecessors, tenure.rivals, folder)
 
     def _restore(self, owned: Owned) -> None:
         last_end = owned.series.last_end
         tenure = self._add(owned.series.labels, owned.wanted, owned.job or Job(owned.pid, None, last_end, last_end))
         tenure.predecessors, tenure.rivals = owned.predecessors, owned.rivals
+        tenure.folder = Path(os.fsdecode(owned.folder)) if owned.folder else None
         tenure.touched_at = self.clock.monotonic() - max(0, self.clock.time() - owned.touched_at)
         owned.series.restore(tenure.series)
         # The job may have gone on while the daemon was down.

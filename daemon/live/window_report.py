@@ -1,6 +1,5 @@
 """Tells a capture's series whose they are, and what the job is doing."""
 
-import os
 from copy import copy
 from math import inf
 from pathlib import Path
@@ -14,12 +13,14 @@ from ..reading.updates import CaptureUpdate
 from ..system.processes import are_running
 from .age import RECENT_SECONDS, is_old_by_name, is_recent, own_times
 from .counted_steps import Ledger
-from .liveness import CATCH_UP_SECONDS
+from .liveness import CATCH_UP_SECONDS, is_gone
 from .series_owners import Job, Tenure
 from .series_registry import Registry
 
 _RAW_FORMATS = {*FRAMEWORK_FORMATS, *MSPROF_FORMATS}
 LONGEST_HANG_SECONDS = 6 * 3600  # The alert for a silent run ends then, so no process is sought for an older window.
+PROMPT_SECONDS = 120  # NFS may hide a new file for 60 s, and its growth for as long again.
+STILL_GROWING_SECONDS = 60  # Since the job was first seen. Most copies are made in less.
 
 
 class WindowReport:
@@ -84,7 +85,7 @@ class WindowReport:
     def end_reading(self) -> None:
         for tenure in self._tenures.values():
             activity = tenure.series.activity
-            if self._is_latest_window(tenure) and activity.progress.is_open and _is_gone(self._folder):
+            if self._is_latest_window(tenure) and activity.progress.is_open and self._folder and is_gone(self._folder):
                 activity.lose_window()
                 self._registry.changed(tenure)
         self._tenures, self._before = {}, {}  # A series that is forgotten must be freed.
@@ -152,21 +153,33 @@ class WindowReport:
         has_records = any(update.records.values())
         if not self._grew_at:
             # Bytes may be decoded later than they are read, for example while their clock is awaited.
+            # Only then may they turn out to be an export.
             if has_records and not activity.progress.has_records:
                 activity.progress.has_records = True
+                activity.progress.is_open &= not _is_export(update)
                 self._registry.changed(tenure)
             return
         self._before.setdefault(tenure, copy(activity.progress))
-        activity.saw(self._ledger.seen_at, self._grew_at, _is_open(update), has_records)
+        is_open = not (update.has_ended or _is_export(update))
+        activity.saw(self._ledger.seen_at, self._grew_at, is_open, has_records)
         progress = activity.progress
-        progress.planned_windows = update.planned_windows or progress.planned_windows
+        if update.last_window_step is not None:
+            progress.last_window_step = update.last_window_step
         if not progress.is_running:
             progress.is_running = are_running(tenure.job.candidates)
         # In the middle of a long backlog, the latest record has not been read yet.
         if update.is_caught_up and (job.latest_at or job.candidates):
-            is_fresh = is_recent(job.latest_at, now) and (progress.was_live or not is_old)
-            is_fresh &= not (self.is_late_copy and progress.is_open)
-            progress.was_live = is_fresh or bool(job.candidates)
+            progress.was_live = bool(job.candidates) or self._shows_life(tenure, is_old, now)
+
+    def _shows_life(self, tenure: Tenure, is_old: bool, now: float) -> bool:
+        """Whether the growth is that of a job at work, where no process can be seen."""
+        if self.is_late_copy or not is_recent(self.job.latest_at, now):
+            return False
+        if tenure.series.activity.progress.was_live:
+            return True
+        # Late records come from a copy of a dead job, or from a writer whose clock is behind. The writer goes on.
+        is_prompt = now - self.job.latest_at < PROMPT_SECONDS
+        return not is_old and (is_prompt or now - tenure.job.window >= STILL_GROWING_SECONDS)
 
     def _is_latest_window(self, tenure: Tenure) -> bool:
         if not tenure.is_owned_by(self.job):
@@ -195,17 +208,7 @@ class WindowReport:
             self._registry.changed(tenure)
 
 
-def _is_open(update: CaptureUpdate) -> bool:
+def _is_export(update: CaptureUpdate) -> bool:
     """An export is made after its window. If it is cut short, that is damage and no sign of a hang."""
     formats = {name for name, count in update.records.items() if count}
-    is_export = update.source.file or (formats and formats.isdisjoint(_RAW_FORMATS))
-    return not (update.has_ended or is_export)
-
-
-def _is_gone(folder: Path | None) -> bool:
-    """A folder that cannot be looked at is not gone."""
-    try:
-        os.stat(folder or "/")
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
+    return bool(update.source.file or (formats and formats.isdisjoint(_RAW_FORMATS)))

@@ -40,7 +40,7 @@ class CaptureUpdate(msgspec.Struct, frozen=True, kw_only=True):
     memory: dict[int | None, dict[str, int]]  # The latest bytes of each kind, by device.
 
     has_ended: bool  # The profiler closed the window. Silence alone never sets this.
-    planned_windows: int  # How many windows the profiler's schedule has. It is 0 if that is unknown or endless.
+    last_window_step: int | None  # The first step of the schedule's last window, if it is known to have one.
     started_at: float | None  # When the window began, by the capture's own clock.
     recorded_at: float | None  # When its latest record or its end marker was made, by the capture's own clock.
     changed_at: float  # When its files last changed on this file system. A copy resets this.
@@ -106,7 +106,7 @@ def _update(
         levels={device: reading.level(device) for device in (None, *store.devices)},
         memory={device: store.memory.latest(device) for device in devices},
         has_ended=reading.has_ended(),
-        planned_windows=engine.framework.info.planned_windows if engine.framework.info else 0,
+        last_window_step=engine.framework.info.last_window_step if engine.framework.info else None,
         started_at=started_at,
         recorded_at=recorded_at,
         changed_at=reading.changed_at,

@@ -20,12 +20,16 @@ class RunState(StrEnum):
     UNKNOWN = "unknown"  # The daemon cannot read its files, or never saw it alive.
 
 
+ALARMING = RunState.HUNG, RunState.KILLED, RunState.OVERDUE
+
+
 class Progress(msgspec.Struct):
     """How far a job has come. It is part of the stored state."""
 
     window: float = 0  # When the daemon first saw the latest window. This tells windows apart and orders them.
     windows: int = 0
-    planned_windows: int = 0  # The schedule's `repeat`. It is 0 if there is no limit or none is known.
+    last_window_step: int | None = None  # The first step of the schedule's last window, if it is known to have one.
+    step: int = 0  # The number of the latest step.
     is_open: bool = False
     has_records: bool = False
     was_live: bool = False  # The daemon saw the job at work, and not only its files afterwards.
@@ -59,7 +63,7 @@ class Activity:
         self.last = max(self.last, time)
 
     def lose_window(self) -> None:
-        """The open window's folder was moved or deleted. The job may well go on elsewhere."""
+        """The job has left this series, or its open window was moved or deleted. It may well go on elsewhere."""
         self.progress.is_open, self.progress.windows = False, 0
 
     @property
@@ -73,8 +77,7 @@ class Activity:
 
     def state(self, now: float) -> RunState:
         state = self.state_by_files(now)
-        is_alarming = state in (RunState.HUNG, RunState.KILLED, RunState.OVERDUE)
-        return RunState.UNKNOWN if is_alarming and now < self.unread_until else state
+        return RunState.UNKNOWN if state in ALARMING and now < self.unread_until else state
 
     def state_by_files(self, now: float) -> RunState:
         """The state if the daemon has read all that the job wrote."""
@@ -106,6 +109,9 @@ class Activity:
         progress = self.progress
         if progress.windows < 2:
             return False
-        # A job trains on after the last window of its schedule. If it sleeps instead, it is stuck.
-        is_schedule_over = 0 < progress.planned_windows <= progress.windows and not progress.is_open
+        if progress.is_open or progress.last_window_step is None:
+            return True
+        # Steps tell whether the schedule is over. A count of windows would lack those that the daemon never saw.
+        is_schedule_over = progress.step >= progress.last_window_step
+        # A job trains on after its last window. If it sleeps instead, it is stuck.
         return not (is_schedule_over and self.is_busy)

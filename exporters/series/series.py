@@ -114,6 +114,7 @@ class Series:
             return
         if end >= self.last_end or arrival.now > self._last_set + OVERTAKING_SECONDS:
             self.last, self.last_end, self._last_set = step, end, arrival.now
+            self.activity.progress.step = step.step or 0
         if step.complete and step.phases():
             self.programs.append((bool(step.bubble_ns), step.kernels or 0))
         if self._is_another_job(step):

@@ -1,11 +1,15 @@
 """What users do with a job's folders, through the whole loop. None of it may look like a hang or a crash."""
 
+import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
+from itertools import groupby, islice
 
 import pytest
 
+from stepwatch.stream.simulator import Write, simulate
 from support.engine import files_of, simulated
 from support.files import append, write_files
 from support.in_process import InProcessDaemon
@@ -13,6 +17,15 @@ from support.live_jobs import ONE_RANK, halves
 from support.recent import starting_now
 
 LONG = replace(ONE_RANK, steps=12, kernel_ns=4_000_000, slice_bytes=4096, queue_records=100)
+# A process that computes for a moment whenever it gets a line, and then answers.
+WORKS = """
+import sys, time
+for _ in sys.stdin:
+    end = time.process_time() + 0.3
+    while time.process_time() < end:
+        pass
+    print()
+"""
 
 
 @pytest.fixture
@@ -84,3 +97,90 @@ def test_a_crash_before_the_first_flush_is_killed_and_a_folder_that_stop_deletes
     shutil.rmtree(deleted)
     end(trainer, daemon)
     assert states(daemon) == {("crash", "killed"), ("stop", "finished")}
+
+
+def write_windows(daemon, trainer, numbers, run="run", planned=0):
+    """Whole windows of a schedule of `planned`, 5 seconds apart. Step numbers go on from one to the next."""
+    for number in numbers:
+        job = replace(ONE_RANK, windows=planned, start_ns=int(daemon.clock.time() * 1e9))
+        writes = (each for each in simulate(job) if isinstance(each, Write))
+        windows = groupby(writes, lambda write: write.path.partition("/")[0])
+        folder = daemon.root / run / f"node0_{trainer.pid}_2026010100000{number:04}_ascend_ms"
+        for write in next(islice(windows, number - 1, None))[1]:
+            append(folder / write.path.partition("/")[2], write.data)
+        daemon.run_for(5)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_stop_deletes_the_folder_of_a_window_that_had_long_been_empty(daemon, trainer, restarts):
+    folder = daemon.root / "run" / name_of(trainer)
+    (folder / "FRAMEWORK").mkdir(parents=True)
+    daemon.run_for(60)
+    if restarts:
+        daemon.restart()
+    shutil.rmtree(folder)
+    end(trainer, daemon)
+    assert states(daemon) == {("run", "finished")}
+
+
+def test_a_run_is_renamed_and_ends_while_the_daemon_is_down(daemon, trainer):
+    first, rest, _ = halves(starting_now(LONG))
+    write_files(daemon.root / "run" / name_of(trainer), first)
+    daemon.run_for(5)
+    daemon.stop()
+    write_files(daemon.root / "run" / name_of(trainer), rest)
+    (daemon.root / "run").rename(daemon.root / "renamed")
+    daemon.start()
+    end(trainer, daemon)
+    assert (states(daemon), daemon.total("steps_total")) == ({("run", "finished"), ("renamed", "finished")}, 12)
+
+
+def test_a_late_window_of_a_watched_job_is_overdue(daemon, trainer):
+    write_windows(daemon, trainer, [1, 2, 3])
+    daemon.run_for(60)
+    assert states(daemon) == {("run", "overdue")}
+
+
+@pytest.mark.parametrize("how", ["reload", "restart"])
+@pytest.mark.parametrize("key", ["watch", "workers"])
+def test_a_job_that_is_no_longer_watched_is_not_overdue(daemon, trainer, tmp_path, how, key):
+    write_windows(daemon, trainer, [1, 2, 3])
+    getattr(daemon, how)(**{key: (str(tmp_path / "other") if key == "watch" else "other",)})
+    daemon.run_for(60)
+    assert states(daemon) == {("run", "unknown")}
+
+
+def test_a_process_that_goes_on_in_another_run_is_overdue_only_there(daemon, trainer):
+    write_windows(daemon, trainer, [1, 2, 3], "epoch1")
+    write_windows(daemon, trainer, [4, 5, 6], "epoch2")
+    daemon.run_for(60)
+    assert {run for run, state in states(daemon) if state == "overdue"} == {"epoch2"}
+
+
+@pytest.mark.parametrize(
+    ("numbers", "is_busy", "state"),
+    [([4, 5], True, "finished"), ([4, 5], False, "overdue"), ([3, 4], True, "overdue")],
+)
+def test_a_job_trains_on_after_the_last_of_five_windows_of_which_two_were_seen(daemon, numbers, is_busy, state):
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", WORKS], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as trainer:
+
+        def work():
+            os.write(trainer.stdin.fileno(), b"step\n")
+            trainer.stdout.readline()
+
+        work()
+        write_windows(daemon, trainer, numbers, planned=5)
+        for _ in range(4):
+            if is_busy:
+                work()
+            daemon.run_for(15)
+        assert states(daemon) == {("run", state)}
+
+
+def test_a_copy_of_a_job_that_died_minutes_ago_is_not_hung(daemon):
+    job = replace(LONG, start_ns=int((daemon.clock.time() - 300) * 1e9))
+    write_files(daemon.root / "run/node0_99999001_20260101000000000_ascend_ms", halves(job)[0])
+    daemon.run_for(60)
+    assert states(daemon) == {("run", "unknown")}

@@ -58,12 +58,12 @@ def folder_of(counters, pid, run="run"):
     return counters.root / run / f"node0_{pid}_{stamp}_ascend_ms"
 
 
-def window(counters, pid=NOBODY, age=0, repeat=0, **settings):
-    """Writes and counts a whole window."""
+def window(counters, pid=NOBODY, age=0, **settings):
+    """Writes and counts a whole window of an endless schedule."""
     files = files_of(simulated(job_at(counters, age, **settings))[0])
     for name in [name for name in files if name.startswith("profiler_info")]:
         assert b'"repeat": 1' in files[name]
-        files[name] = files[name].replace(b'"repeat": 1', b'"repeat": %d' % repeat)
+        files[name] = files[name].replace(b'"repeat": 1', b'"repeat": 0')
     return counters.follow(write_files(folder_of(counters, pid), files)).finish()
 
 
@@ -223,19 +223,6 @@ def test_a_late_window_is_overdue_only_while_the_process_lives(counters, start):
     assert counters.state == "finished"
 
 
-@pytest.mark.parametrize(
-    ("repeat", "is_busy", "state"),
-    [(3, True, "finished"), (3, False, "overdue"), (9, True, "overdue")],
-)
-def test_a_job_that_trains_on_after_its_last_planned_window_is_not_overdue(counters, start, repeat, is_busy, state):
-    windows(counters, 3, start().pid, repeat=repeat)
-    counters.wait(31 * MINUTE)
-    (series,) = counters.registry.series.values()
-    assert not series.activity.is_busy
-    series.activity.is_busy = is_busy
-    assert counters.state == state
-
-
 def test_a_clean_last_window_of_an_unseen_process_is_the_end(counters):
     windows(counters, 3)
     counters.wait(31 * MINUTE)
@@ -317,3 +304,12 @@ def test_a_job_that_is_restarted_again_and_again_keeps_its_series_and_baseline(c
     window(counters, NOBODY + 3, steps=4, faults=(Fault(3, 0, "stall", 20_000_000),))
     assert counters.by_worker("steps_total") == {"node0": 28}
     assert counters.total("spikes_total", phase="free") == 1
+
+
+def test_an_export_that_is_decoded_only_when_it_goes_quiet_is_no_hang(counters):
+    operator = {"op_id": 0, "op_type": "Batch", "num_workers": 4, "metrics": None}
+    pipeline = {"sampling_interval": 10, "op_info": [operator]}
+    folder = write_files(counters.root / "run/JOB1", {"pipeline_profiling_0.json": json.dumps(pipeline).encode()})
+    counters.follow(folder).poll().finish()
+    counters.wait(10 * MINUTE)
+    assert counters.state == "between_windows"

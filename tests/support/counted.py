@@ -71,7 +71,7 @@ class Follower:
 class Counters:
     def __init__(self, folder):
         self.root, self.clock = folder / "in", ManualClock()
-        self.config = Config(state=str(folder / "state"))
+        self.config = Config(watch=(str(self.root),), state=str(folder / "state"))
         self.config.state_folder.mkdir()
         self._followers = []
         self._start()

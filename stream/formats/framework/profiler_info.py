@@ -71,10 +71,17 @@ class ProfilerInfo(msgspec.Struct):
         return _whole(self.rank_size)
 
     @property
-    def planned_windows(self) -> int:
-        """The schedule's `repeat`. It is 0 if there is no limit, or none is stated."""
+    def last_window_step(self) -> int | None:
+        """The first step of the schedule's last window. It is None if the schedule is endless, or none is stated."""
         schedule = self._arguments.get("schedule")
-        return _whole(schedule.get("repeat")) or 0 if isinstance(schedule, dict) else 0
+        if not isinstance(schedule, dict):
+            return None
+        keys = "skip_first", "wait", "warmup", "active", "repeat"
+        skip_first, wait, warmup, active, repeat = (_whole(schedule.get(key)) or 0 for key in keys)
+        if not repeat:
+            return None
+        skipped_wait = wait if schedule.get("skip_first_wait") else 0
+        return skip_first + repeat * (wait + warmup + active) - active - skipped_wait
 
     def clock(self) -> Clock | None:
         """torch_npu's own anchor, for a capture without CANN's."""
