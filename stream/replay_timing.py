@@ -1,5 +1,6 @@
 """When a profiler would have written each part of a finished capture's files, judged by the times in them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,8 +13,7 @@ from .formats.common.tlv import TlvReader
 from .formats.framework import op_mark, op_range
 from .formats.framework import reader as framework
 from .formats.msprof import reader as msprof
-from .formats.msprof.records import host_layout, layout
-from .formats.msprof.task_log import MAGIC
+from .formats.msprof.record_times import record_times
 from .store.clock import Clock, nearest
 
 GRAIN_NS = 5 * MILLISECOND
@@ -21,8 +21,6 @@ AT_START, AT_STOP = -NEVER, NEVER
 STDIO_BYTES = 4096
 # How many records each writer lets gather, and whether it then stops inside one.
 _TORCH, _MINDSPORE, _OLD_MINDSPORE = (256, True), (104_857, True), (1_000_000, False)
-_HOST_RECORD_BYTES = {"api_event": 40, "compact": 64, "additional": 256}
-_DEVICE_RECORD = layout(32, magic=(2, "<u2"), time=(8, "<i8"))
 
 
 class Append(NamedTuple):
@@ -52,51 +50,27 @@ class Pacer:
         elif (file := msprof.FILE.fullmatch(name)) and file["control"]:
             found = [] if "end_info" in name else [Append(AT_START, size)]
         elif file and file["log"]:
-            found = self._device_slice(int(file["device"] or -1), file["log"], size, read())
+            found = self._device_slice(file, b"".join(read()))
         elif file and file["kind"] and "_dic" in file["kind"]:
             found = [Append(self.start + SECOND, size)] if self.start < NEVER else []
         elif file and file["kind"]:
-            found = self._host_slice(file["kind"], read())
+            found = self._host_slice(file, b"".join(read()))
         return found if found and found[-1].size == size else [*found, Append(AT_STOP, size)]
 
     def _seen(self, times: Array) -> Array:
         self.start, self.stop = int(times.min(initial=self.start)), int(times.max(initial=self.stop))
         return times
 
-    def _host_slice(self, kind: str, chunks: Iterable[bytes]) -> list[Append]:
-        if not (clock := self._host and self._host.clock):
-            return []
-        size = _HOST_RECORD_BYTES[kind.partition(".")[0].lower()]
-        data = b"".join(chunks)
-        records = np.frombuffer(data, host_layout(size, end=(24, "<i8")), len(data) // size)
-        # A span is written when it ends.
-        ticks = (
-            np.maximum(records["time"], records["end"]) if size == _HOST_RECORD_BYTES["api_event"] else records["time"]
-        )
-        sound = clock.plausible(ticks)
-        times = np.full(len(ticks), self.start)
-        times[sound] = self._seen(clock.to_ns(ticks[sound]))
-        times = np.maximum.accumulate(times)
-        lasts = np.flatnonzero(np.diff(times // GRAIN_NS, append=NEVER))
-        return list(map(Append, times[lasts].tolist(), ((lasts + 1) * size).tolist()))
+    def _host_slice(self, file: re.Match[str], data: bytes) -> list[Append]:
+        offsets, times = record_times(self._engine.prof, file, data)
+        ends = np.append(offsets[1:], len(data))
+        lasts = np.flatnonzero(np.diff(self._seen(times) // GRAIN_NS, append=NEVER))
+        return list(map(Append, times[lasts].tolist(), ends[lasts].tolist()))
 
-    def _device_slice(self, device: int, log: str, size: int, chunks: Iterable[bytes]) -> list[Append]:
-        """A full slice is flushed whole, after its last task. Records straddle slices, so their magic finds them."""
-        control = self._engine.prof and self._engine.prof.device_controls.get(device)
-        if log == "ts_track" or not (control and control.clock):
-            return []
-        tail = b"".join(chunks)[-STDIO_BYTES:]
-        places = range(max(0, len(tail) - _DEVICE_RECORD.itemsize + 1))
-        ticks = np.array(
-            [
-                np.frombuffer(tail, _DEVICE_RECORD, 1, at)["time"][0]
-                for at in places
-                if tail[at + 2 : at + 4] == MAGIC.to_bytes(2, "little")
-            ],
-            np.int64,
-        )
-        times = self._seen(control.clock.to_ns(ticks[control.clock.plausible(ticks)]))
-        return [Append(int(times.max()), size)] if len(times) else []
+    def _device_slice(self, file: re.Match[str], data: bytes) -> list[Append]:
+        """A full slice is flushed whole, after its last task."""
+        _, times = record_times(self._engine.prof, file, data[-STDIO_BYTES:])
+        return [Append(int(self._seen(times)[-1]), len(data))] if len(times) else []
 
     def _bursts(self, name: str, is_queue: bool, chunks: Iterable[bytes]) -> list[Append]:
         found: list[Append] = []
