@@ -12,6 +12,7 @@ from support.exported_job import (
     US,
     WITH_LAUNCHES,
     Record,
+    ascend_events,
     exported,
     job,
     kineto_events,
@@ -108,3 +109,21 @@ def test_work_of_the_warm_up_that_still_runs_is_no_part_of_the_first_step(file_f
     records = warm_up[0 if has_launch else 1 :] + [each for each in job() if each.link not in first_four]
     steps, _ = exported(file_format, records, tmp_path)
     assert (steps[1].duration_ns, steps[1].compute_ns, steps[1].complete) == (9500 * US, 45 * 120 * US, True)
+
+
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_a_graphs_execution_without_its_tasks_is_lost_if_others_have_theirs(is_linked, tmp_path):
+    """Each step executes a graph before its other work. In step 3 the graph's tasks are missing."""
+    events = ascend_events(job())
+    for step in range(1, 7):
+        at, link = (START + (step - 1) * STEP_NS) // US, step * 1000 - 1
+        call = {"name": "AscendCL@aclmdlRIExecuteAsync", "pid": 2048, "tid": 5, "ts": at + 2}
+        events.append({"ph": "X", "dur": 2, "args": {"item_id": "0", "connection_id": link}} | call)
+        if step != 3:
+            args = {"Task Type": "MODEL_EXECUTE", "Task Id": link} | ({"connection_id": link} if is_linked else {})
+            events.append(
+                {"ph": "X", "name": "MODEL_EXECUTE", "pid": 2080, "tid": 2, "ts": at + 8, "dur": 2, "args": args}
+            )
+    (tmp_path / "trace_view.json").write_text(json.dumps(events))
+    steps = read(tmp_path)[0].values()
+    assert [step.step for step in steps if not (step.complete and step.phases())] == ([3] if is_linked else [])

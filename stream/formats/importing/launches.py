@@ -19,6 +19,7 @@ MAX_KINDS = 65_536
 _MAKES_A_KERNEL = re.compile(
     r"Node@launch|(cuda|cu|hip)(Ext)?(Module)?Launch(Cooperative)?Kernel\w*|(cuda|cu|hip)GraphLaunch\w*"
 )
+_EXECUTES_A_GRAPH = re.compile(r"Model@ModelExecute|AscendCL@aclmdl(RI)?Execute\w*")
 # While a graph is recorded or loaded, launches only add to it.
 _BEGINS_GRAPH = re.compile(r"StreamBeginCapture|mdl(RI)?CaptureBegin|^Model@ModelLoad$")
 _ENDS_GRAPH = re.compile(r"StreamEndCapture|mdl(RI)?CaptureEnd|^Model@ModelLoad$")
@@ -36,6 +37,7 @@ class Launches:
         self._table = Table(store.spool, STAGED_CALL, "link")
         self._matches = Table(store.spool, _MATCH, "link")
         self._graph_edges = Table(store.spool, STAGED_CALL)  # `link` is 1 where recording begins, and 0 where it ends
+        self._links_executions = False  # some call that executes a graph has its task. Not all releases link them
 
     def __len__(self) -> int:
         return len(self._table)
@@ -83,6 +85,9 @@ class Launches:
         matches = convert(launches, _MATCH)
         matches["end"], matches["device"], matches["stream"] = matches["start"], device, streams
         self._matches.append(matches)
+        # Without the host's marks, an export may rightly hold the tasks of only one iteration.
+        if len(self._store.marks) and not (self.by_arrows or self._links_executions):
+            self._links_executions = bool(self._are_named(launches, _EXECUTES_A_GRAPH).any())
 
     def publish_lost(self) -> Iterator[None]:
         """Tells each device of the launches whose work the export lacks. Call it when all tasks have been linked."""
@@ -115,8 +120,14 @@ class Launches:
     def _makes_a_kernel(self, launches: Array) -> Array:
         if self.by_arrows:
             return np.ones(len(launches), bool)
+        found = self._are_named(launches, _MAKES_A_KERNEL)
+        if self._links_executions:
+            found |= self._are_named(launches, _EXECUTES_A_GRAPH)
+        return found
+
+    def _are_named(self, launches: Array, pattern: re.Pattern[str]) -> Array:
         strings = self._store.strings
-        return map_distinct(lambda name: bool(_MAKES_A_KERNEL.fullmatch(strings[name])), bool, launches["name"])
+        return map_distinct(lambda name: bool(pattern.fullmatch(strings[name])), bool, launches["name"])
 
     def _note_graphs(self, calls: Array) -> None:
         for name in distinct_values(calls["name"])[0].tolist():
