@@ -237,3 +237,24 @@ def test_a_long_overlap_is_damage_only_if_the_kernel_does_not_always_overlap(ove
         record(records, "kernel", step, 1).duration = 2 * MS
         record(records, "kernel", step, 0).duration = MS if step in overlapping else 100 * US
     assert len(exported("kineto", records, tmp_path)[1].problems) == problems
+
+
+@pytest.mark.parametrize("file_format", WITH_LAUNCHES)
+def test_work_between_a_programs_own_marks_is_no_damage(file_format, tmp_path):
+    records = job()
+    for step in range(1, 7):
+        record(records, "mark", step).duration = 7 * MS
+    steps, manifest = exported(file_format, records, tmp_path)
+    assert not manifest.problems
+    assert all(step.complete and step.phases() for step in steps.values())
+
+
+@pytest.mark.parametrize("file_format", WITH_LAUNCHES)
+def test_a_collective_may_outlast_the_next_step_if_its_stream_waits_for_it(file_format, tmp_path):
+    records = job()
+    record(records, "collective", 2, -1).duration += 25 * MS
+    for each in records:
+        each.start += 25 * MS * (each.kind == "collective" and each.step > 2)
+    steps, manifest = exported(file_format, records, tmp_path)
+    assert not manifest.problems
+    assert all(step.complete for step in steps.values())

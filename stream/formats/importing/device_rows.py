@@ -97,8 +97,8 @@ class DeviceRows:
             yield rows[:0]
         is_unplaced = False
         for rows, faults in order.judged():
-            if is_work:
-                faults[self._overruns.find(rows) & (faults == Fault.NONE)] = Fault.COVERS_STEP
+            if is_work and len(long := np.flatnonzero(self._overruns.find(rows) & (faults == Fault.NONE))):
+                faults[long[~order.hold_up_their_streams(rows.take(long))]] = Fault.COVERS_STEP
             if faults.any():
                 report(self._store, staged, what, rows, faults)
                 if is_work:

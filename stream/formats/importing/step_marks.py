@@ -64,12 +64,16 @@ def _find_overlaps(marks: Array, faults: Array) -> None:
 
 
 def _find_gaps(marks: Array, faults: Array, is_busy: Callable[[Array], Array]) -> None:
-    """A framework opens the next mark as it closes one, so work between two marks shows a bad time."""
+    """A framework opens the next mark as it closes one, so work between two marks shows a bad time.
+
+    A program that sets marks of its own may work between them, but then it does so after most steps.
+    """
     is_sound = faults == Fault.NONE
     before = np.flatnonzero(is_sound[:-1] & is_sound[1:] & (np.diff(marks["number"]) == 1))
     lengths = marks["end"][before] - marks["start"][before]
-    before = before[marks["start"][before + 1] - marks["end"][before] > GAP_SHARE * lengths + OVERLAP_NS]
-    if len(before):
+    has_gap = marks["start"][before + 1] - marks["end"][before] > GAP_SHARE * lengths + OVERLAP_NS
+    if 0 < 2 * has_gap.sum() <= len(before):
+        before = before[has_gap]
         gaps = marks.take(before)
         gaps["start"], gaps["end"] = gaps["end"].copy(), marks["start"][before + 1]
         faults[before[is_busy(gaps)]] = Fault.ENDS_EARLY

@@ -14,6 +14,7 @@ from .bad_times import CaptureSpan, Fault, out_of_order
 OVERLAP_NS = 50_000  # a real task can end this long after the next one on its stream
 LONE_OVERLAP_NS = 400_000  # a longer overlap is real only if other runs of the kernel overlap too
 MAX_LEAD_NS = MILLISECOND  # a real task can seem to start this much further before its launch than others do
+QUEUED_NS = MILLISECOND  # a task that was waiting for the one before it on its stream starts within this
 NEVER_ZERO_NS = 20_000  # a kernel that usually takes this long cannot take no time
 # A stream on which more tasks than this overlap runs them in parallel, whatever the file calls it.
 MAX_FAULTY_SHARE, ALWAYS_FAULTY_ROWS = 0.1, 3
@@ -74,6 +75,14 @@ class StreamOrder:
             own, found = slice(*places.searchsorted((first, first + len(rows)))), np.zeros(len(rows), np.uint8)
             found[places[own] - first] = faults[earliest[own]]
             yield rows, found
+
+    def hold_up_their_streams(self, rows: Array) -> Array:
+        """Which of these few rows have the next on their stream begin as they end, which proves their end."""
+        found = np.zeros(len(rows), bool)
+        for place, (lane, end) in enumerate(zip(self._lanes(rows).tolist(), rows["end"].tolist(), strict=True)):
+            for near in self._rows.overlapping(end - OVERLAP_NS, end + QUEUED_NS) if lane >= 0 else ():
+                found[place] |= ((self._lanes(near) == lane) & (near["start"] >= end - OVERLAP_NS)).any()
+        return found
 
     def _note(self, places: Array, faults: Array) -> None:
         if len(bad := np.flatnonzero(faults)):
