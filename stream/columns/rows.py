@@ -57,7 +57,6 @@ class TaskFlag:
     UNEXPLAINED_WAIT = 256  # a wait for a peer with no launch call, which may be part of a collective
     AI_CORE = 512  # a trace gave it that type, as some releases do for vector kernels too
     COMMUNICATES = 1024  # the vendor counts this kernel as computing, but it exchanges data with other devices
-    REPLAY = 2048  # a lost task that begins or awaits a graph's replay, and so stands for all of the graph's tasks
 
 
 # `detail` is a JSON object. `number` is a mark's step number, and otherwise torch's sequence number.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..columns.intervals import Intervals
 from ..columns.rows import MILLISECOND, NEVER, NO_TIME, Array, columns, convert, leading
 from ..columns.table import BLOCK_ROWS, Table
 from ..results import PHASES, Finished, MarkSource, Step
@@ -42,7 +43,10 @@ class StepBuilder:
         self._rejected_lead = 0
         self._had_work = False
         self._tried: object = None
-        self._lost_replays = completeness.lost_replays(timeline) if timeline and self._has_device_marks else None
+        # The device's marks own no launches, so they find their lost tasks by the time in which those ran.
+        self._time_of_lost: Intervals | None = None
+        if timeline and self._has_device_marks and timeline.knows_lost_streams and len(timeline.lost):
+            self._time_of_lost = completeness.time_of_lost(timeline)
 
     @property
     def _has_device_marks(self) -> bool:
@@ -217,10 +221,7 @@ class StepBuilder:
         all_counts = assigned.totals[list(TaskCounts._fields)].tolist()
         task_counts, first_starts = assigned.totals["tasks"].tolist(), assigned.totals["first"].tolist()
         was_killed = timeline.recorded_until != NEVER and not self._has_device_marks
-        # The device's marks own no launches, so a lost replay is found by the time in which it ran.
-        lacks_replay = [False] * len(steps)
-        if self._lost_replays is not None:
-            lacks_replay = (self._lost_replays.length_before(ends) > self._lost_replays.length_before(starts)).tolist()
+        lacks_work = self._lack_work(starts, ends).tolist()
         for index, step in enumerate(steps):
             start, end, mark_start, mark_end, offset = places[index]
             found, counts = Phases(*all_phases[index]), TaskCounts(*all_counts[index])
@@ -231,7 +232,7 @@ class StepBuilder:
             low, high = start - offset, end - offset
             cause = blindness(timeline.blind_spots, low, high) or self._host_blindness(found, mark_start, mark_end, end)
             cause = cause or (completeness.BAD_TIME if has_lone_lead[index] else None)
-            cause = cause or (completeness.LOST if lacks_replay[index] else None)
+            cause = cause or (completeness.LOST if lacks_work[index] else None)
             is_known = not cause
             if is_known and 0 < counts.lost <= completeness.MAX_UNKNOWN_SHARE * counts.work:
                 is_known = is_mostly_known(self._store, timeline, low, high, assigned.lost_by(index))
@@ -243,6 +244,13 @@ class StepBuilder:
             if cause and not step.kernels:
                 step.kernels = step.linked_kernels = None
 
+    def _lack_work(self, starts: Array, ends: Array) -> Array:
+        if self._time_of_lost is None:
+            return np.zeros(len(starts), bool)
+        unknown_ns = self._time_of_lost.length_before(ends) - self._time_of_lost.length_before(starts)
+        found: Array = unknown_ns > completeness.MAX_UNKNOWN_SHARE * (ends - starts)
+        return found
+
     def _host_blindness(self, found: Phases, mark_start: int, mark_end: int, end: int) -> str | None:
         """A collective whose launch record is lost would pass for free time or for a kernel."""
         gaps = self._store.launch_gaps
@@ -250,4 +258,6 @@ class StepBuilder:
             return None
         # Another thread may have made the launch after the mark had ended.
         has_waits = found.unexplained > completeness.MAX_UNKNOWN_SHARE * (end - mark_start)
-        return blindness(gaps, mark_start, end if has_waits else mark_end)
+        # If the next step's execution of a graph is lost, its replay passes for this step's.
+        has_graphs = self._timeline is not None and self._timeline.has_graphs
+        return blindness(gaps, mark_start, end if has_waits or has_graphs else mark_end)

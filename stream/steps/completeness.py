@@ -13,6 +13,7 @@ from ..store.store import Store, Timeline
 from .phases import Phases, occupancy
 
 MAX_UNKNOWN_SHARE = 0.01  # of a step's tasks or time. Beyond this, its phases would be a guess
+MAX_LOST_TASKS = 300_000  # more are not placed in time, and their span has no phases
 
 NO_DEVICE = "the capture has no device data"
 NO_CLOCK = "op_range counts ticks and the capture has no clock anchor: state the frequency with --counter-mhz"
@@ -103,10 +104,11 @@ def _places_of_lost(timeline: Timeline, lost: Array, low: int, high: int) -> Int
     return Intervals.covering(starts, ends)
 
 
-def lost_replays(timeline: Timeline) -> Intervals:
-    """When the graphs ran whose replays the device's log lacks, wholly or in part."""
-    lost = join((pick(rows, flagged(rows, TaskFlag.REPLAY)) for rows in timeline.lost.blocks()), timeline.lost.dtype)
-    return _places_of_lost(timeline, lost, NO_TIME, NEVER) if len(lost) else Intervals(lost["start"], lost["end"])
+def time_of_lost(timeline: Timeline) -> Intervals:
+    """When the tasks that the device's log lacks may have run. With too many, that is any time after the first."""
+    if (lost := lost_between(timeline, NO_TIME, NEVER, MAX_LOST_TASKS)) is None:
+        return Intervals(np.array([timeline.lost.extent("launch")[0]]), np.array([NEVER]))
+    return _places_of_lost(timeline, lost, NO_TIME, NEVER)
 
 
 def lost_between(timeline: Timeline, low: int, high: int, most: int) -> Array | None:

@@ -9,6 +9,7 @@ from ..store.store import Store
 from ..waiting import SIBLING_SECONDS, Delayed
 from . import completeness
 from .completeness import (
+    MAX_LOST_TASKS,
     MAX_UNKNOWN_SHARE,
     TaskCounts,
     add_phases,
@@ -21,8 +22,6 @@ from .completeness import (
     mark_incomplete,
 )
 from .phases import Phases, phases
-
-MAX_LOST_TASKS = 300_000  # more are not placed in time, and their span has no phases
 
 
 class RunningTally:

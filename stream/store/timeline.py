@@ -35,6 +35,8 @@ class Timeline:
         self.tasks = Table(spool, TASK, "launch")
         self.collectives = Table(spool, COLLECTIVE, "launch")
         self.lost = Table(spool, TASK, "launch")  # launched, but never seen on the device
+        self.knows_lost_streams = False  # an export's launches do not name their streams
+        self.has_graphs = False  # raw files describe a graph, whose tasks go with the latest execution
         self.blind_spots = Table(spool, BLIND_SPOT)  # steps that touch one have no phases
         self.transfers = Table(spool, TRANSFER)
         self.counters = Counters(spool)

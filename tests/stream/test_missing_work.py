@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from stepwatch.stream.notes import notes
-from stepwatch.stream.results import Tally
+from stepwatch.stream.results import PHASES, Tally
 from stepwatch.stream.simulator import Job
 from stepwatch.stream.store.problems import Damage
 from support.engine import figures, files_of, live, one_pass, progress_of, simulated
@@ -145,17 +145,19 @@ def test_a_task_of_an_unknown_type_on_an_ai_core_is_compute():
 
 
 @pytest.mark.parametrize("marks", ["host", "device"])
-@pytest.mark.parametrize("graph", ["static", "captured"])
+@pytest.mark.parametrize("graph", ["eager", "static", "captured"])
 @pytest.mark.parametrize(("first", "last"), [(0.5, 1), (0.42, 1), (0.93, 1), (0, 0.42), (0.33, 0.66)])
-def test_replays_that_the_log_lacks_are_not_free_time(marks, graph, first, last):
-    writes, truth = simulated(Job(graph=graph, marks=marks, steps=6))
+def test_work_that_the_log_lacks_is_not_free_time(marks, graph, first, last):
+    writes, truth = simulated(Job(graph=graph, marks=marks, steps=6, run_ahead=int(marks == "device")))
     files = without(files_of(writes), ".done")
     records = records_of(files[log_of(files)])
     del records[int(first * len(records)) : int(last * len(records))]
     steps = one_pass(files | {log_of(files): renumbered(records)})[1]
     assert 0 < sum(step.complete for step in steps) < len(truth)
     for step, true in zip(steps, truth, strict=True):
-        assert (figures([step]) == figures([true])) if step.complete else not step.phases()
+        # A gap that begins among a collective's last subtasks only shortens that collective a little.
+        phases = {phase: getattr(true, f"{phase}_ns") for phase in PHASES} if step.complete else {}
+        assert step.phases() == pytest.approx(phases, abs=0.01 * true.duration_ns)
 
 
 def test_the_last_replays_of_a_killed_job_are_cut_short():
@@ -184,3 +186,15 @@ def test_a_warm_up_in_the_devices_step_trace_is_a_step_only_if_all_of_it_was_rec
     assert not engine.store.problems.listed()
     assert figures(steps[-len(truth) :]) == figures(truth)
     assert {(step.complete, step.kernels) for step in steps} == {(True, truth[0].kernels)}
+
+
+def test_a_replay_whose_launch_is_lost_makes_no_complete_step_longer():
+    writes, truth = simulated(Job(graph="static"))
+    files = without(files_of(writes), ".done")
+    tracks = next(name for name in files if re.search(r"/aging\.compact\.task_track", name))
+    records = records_of(files[tracks])
+    executes = [record for record in records if record[32] == 13]
+    executes[2][21] ^= 4  # a high bit of its time
+    steps = one_pass(files | {tracks: b"".join(records)})[1]
+    assert [step.complete for step in steps] == [True, False, False, True]
+    assert figures(steps[::3]) == figures(truth[::3])

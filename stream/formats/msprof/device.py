@@ -32,6 +32,7 @@ class Device:
     def __init__(self, number: int, host: Host, store: Store) -> None:
         self.log: TaskLog | None = None
         self.timeline = store.device(number)
+        self.timeline.knows_lost_streams = True
         self._host, self._store = host, store
         self._queue = host.launches.of(number)
         self.transfers = host.launches.transfers[number]

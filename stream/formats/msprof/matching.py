@@ -103,6 +103,7 @@ class Matcher:
             if len(self.pending) > MAX_PENDING:
                 self._lose(np.arange(len(self.pending)) < len(self.pending) - MAX_PENDING)
             if stands.any():
+                self._timeline.has_graphs = True
                 self.standing = join((self.standing, pick(rows, stands)), LAUNCHED)
                 self.replays = np.append(self.replays, np.zeros(stands.sum(), np.int64))
                 self._standing_keys = Keyed(self._keys(self.standing), self.standing["start"])
@@ -291,9 +292,8 @@ class Matcher:
         if not len(rows):
             return
         is_work = flagged(rows, TaskFlag.KERNEL) | has_role(rows, Role.MASTER) & has_role(rows, Role.AWAITED)
+        # A graph's tasks have no launches. The tasks that begin and await its replay stand for them.
         is_replay = has_role(rows, Role.EXECUTE | Role.NOTIFY_WAIT) & ~flagged(rows, TaskFlag.COLLECTIVE)
         is_replay &= np.isin(rows["stream"], list(self._executing_streams))
         is_missed = (is_work | is_replay) & ~has_role(rows, Role.SEEN) & (rows["start"] >= self._warm_up_until)
-        lost = convert(pick(rows, is_missed), TASK)
-        lost["flags"][is_replay[is_missed]] |= TaskFlag.REPLAY
-        self._timeline.lost.append(lost)
+        self._timeline.lost.append(convert(pick(rows, is_missed), TASK))
