@@ -62,14 +62,20 @@ def are_other_windows(key: Path, other: Path) -> bool:
 
 def has_successor(folder: Path) -> bool:
     """Whether the same process has begun a later window."""
+    return last_successor(folder) is not None
+
+
+def last_successor(folder: Path) -> Path | None:
+    """The last window that the same process has begun after this one, in the same folder."""
     own = _CAPTURE.fullmatch(folder.name)
     if not (own and own["pid"]):
-        return False
+        return None
     try:
-        latest = _latest_windows(folder.parent, listing_time(folder.parent) or time.monotonic())
+        windows = _latest_windows(folder.parent, listing_time(folder.parent) or time.monotonic())
     except OSError:
-        return False
-    return latest.get((own["worker"], own["pid"]), "") > own["stamp"]
+        return None
+    last = windows.get((own["worker"], own["pid"]))
+    return folder.with_name(last[0]) if last and last["stamp"] > own["stamp"] else None
 
 
 def predecessor(folder: Path) -> Path | None:
@@ -87,7 +93,7 @@ def predecessor(folder: Path) -> Path | None:
 
 
 @lru_cache(16)
-def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], str]:
-    """The time in the name of each process's last window. `as_of` only keeps the cache fresh."""
+def _latest_windows(parent: Path, as_of: float) -> dict[tuple[str, str], re.Match[str]]:
+    """The name of each process's last window. `as_of` only keeps the cache fresh."""
     matches = sorted(filter(None, map(_CAPTURE.fullmatch, os.listdir(parent))), key=lambda match: match["stamp"])
-    return {(match["worker"], match["pid"]): match["stamp"] for match in matches}
+    return {(match["worker"], match["pid"]): match for match in matches}

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ...exporters.series.run_state import ALARMING, RunState
 from ..config import Config
+from ..discovery.names import last_successor
+from ..discovery.paths import listing
 from ..discovery.worker_filter import is_wanted_worker
 from ..system.clock import Clock
 from ..system.processes import are_running
@@ -62,8 +64,8 @@ def _question_silence(tenure: Tenure, others: list[Tenure], config: Config, now:
     if (activity.progress.is_open and is_gone(folder)) or (is_overdue and _goes_on_elsewhere(tenure, others)):
         activity.lose_window()
         return
-    awaited_in = folder.parent if is_overdue else folder
-    if not _is_watched(folder, tenure.wanted.worker, config) or _is_unreadable(awaited_in):
+    is_unreadable = _hides_next_window(folder) if is_overdue else _is_unreadable(folder)
+    if is_unreadable or not _is_watched(folder, tenure.wanted.worker, config):
         activity.unread_until = max(activity.unread_until, now + CATCH_UP_SECONDS)
 
 
@@ -81,6 +83,16 @@ def _is_watched(folder: Path, worker: str, config: Config) -> bool:
     """A series outlives the config under which it was found."""
     is_below_a_root = any(folder.is_relative_to(os.path.realpath(watch.path)) for watch in config.watches)
     return is_below_a_root and is_wanted_worker(worker, config.workers)
+
+
+def _hides_next_window(folder: Path) -> bool:
+    """Whether a window after this one may be there, in a folder that the daemon cannot read."""
+    if (later := last_successor(folder)) is None:
+        return _is_unreadable(folder.parent)
+    try:
+        return any(_is_unreadable(later / name) for name in listing(later)[0])
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
 
 
 def _is_unreadable(folder: Path) -> bool:

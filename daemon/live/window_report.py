@@ -130,7 +130,8 @@ class WindowReport:
             return False
         ledger.seen_at = ledger.seen_at or now
         ledger.bytes_read = max(ledger.bytes_read, update.bytes_read)
-        ledger.has_ended = update.has_ended and update.is_caught_up and bool(update.devices)
+        is_all_read = update.is_caught_up and not update.is_unreadable
+        ledger.has_ended = update.has_ended and is_all_read and bool(update.devices)
         # A file server's clock may be off, so growth that we witness is timed by ours.
         is_witnessed = not is_old and is_recent(self.job.latest_at or now, now)
         self._grew_at = now if is_witnessed else min(self.job.latest_at or update.changed_at, now)

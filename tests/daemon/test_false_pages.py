@@ -2,14 +2,17 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from itertools import groupby, islice
 
 import pytest
 
 from stepwatch.stream.simulator import Write, simulate
+from support.commands import Daemon, until
 from support.engine import files_of, simulated
 from support.files import append, write_files
 from support.in_process import InProcessDaemon
@@ -184,3 +187,30 @@ def test_a_copy_of_a_job_that_died_minutes_ago_is_not_hung(daemon):
     write_files(daemon.root / "run/node0_99999001_20260101000000000_ascend_ms", halves(job)[0])
     daemon.run_for(60)
     assert states(daemon) == {("run", "unknown")}
+
+
+@pytest.mark.parametrize("locked", ["window", "contents"])
+def test_a_job_whose_next_window_cannot_be_read_is_not_overdue(tmp_path, trainer, locked):
+    def write_window(parent, year):
+        files = files_of(simulated(starting_now(ONE_RANK))[0])
+        endless = {name: data.replace(b'"repeat": 1', b'"repeat": 0') for name, data in files.items()}
+        return write_files(parent / name_of(trainer).replace("_2026", f"_{year}"), endless)
+
+    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    with Daemon(tmp_path, config="quiet_seconds = 1", through=unprivileged) as daemon:
+        for number in 1, 2:
+            write_window(daemon.root / "run", 2020 + number)
+            daemon.wait_until_closed(number)
+        # The daemon is paused, so that it never sees the window before it is locked.
+        daemon.process.send_signal(signal.SIGSTOP)
+        folder = write_window(daemon.root / "run", 2023)
+        paths = [folder] if locked == "window" else list(folder.iterdir())
+        for path in paths:
+            path.chmod(0)
+        daemon.process.send_signal(signal.SIGCONT)
+        until(lambda: daemon.total("run_state", device="0", state="unknown"))
+        unlocked_at = time.time()
+        for path in paths:
+            path.chmod(0o700)
+        daemon.wait_for("steps_total", 12)
+        assert daemon.total("silence_seconds", device="0") <= time.time() - unlocked_at
