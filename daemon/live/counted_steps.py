@@ -61,6 +61,11 @@ class Ledger(msgspec.Struct, dict=True):
         for own in self.devices.values():
             own.begin_reading(self._is_repeat)
 
+    @property
+    def has_devices(self) -> bool:
+        """Whether anything was counted for a device, and not for the host alone."""
+        return bool(self.devices.keys() - {_HOST})
+
     def is_other_view(self, devices: list[int | None]) -> bool:
         """Whether a reading shows the counted work again under other device numbers, as an export may."""
         counted = {device for device, own in self.devices.items() if device != _HOST and own.counted}

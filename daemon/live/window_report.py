@@ -124,9 +124,12 @@ class WindowReport:
         if ledger.devices and not ledger.seen_at:
             ledger.seen_at, ledger.has_ended = now, update.has_ended
         is_first_sight = not ledger.seen_at
-        has_grown = update.bytes_read > ledger.bytes_read or update.has_ended
+        has_more_bytes = update.bytes_read > ledger.bytes_read
+        has_grown = has_more_bytes or update.has_ended
+        # The framework's end marker may be seen before the PROF folder. The devices' series must learn of the window.
+        gains_devices = has_more_bytes and not ledger.has_devices and bool(set(update.devices) - {None})
         # What is added after the end, such as an export, is no sign of life.
-        if not is_first_sight and (not has_grown or ledger.has_ended):
+        if not is_first_sight and not gains_devices and (not has_grown or ledger.has_ended):
             return False
         ledger.seen_at = ledger.seen_at or now
         ledger.bytes_read = max(ledger.bytes_read, update.bytes_read)

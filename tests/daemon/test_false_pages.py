@@ -213,4 +213,14 @@ def test_a_job_whose_next_window_cannot_be_read_is_not_overdue(tmp_path, trainer
         for path in paths:
             path.chmod(0o700)
         daemon.wait_for("steps_total", 12)
-        assert daemon.total("silence_seconds", device="0") <= time.time() - unlocked_at
+        until(lambda: daemon.total("silence_seconds", device="0") <= time.time() - unlocked_at)
+
+
+def test_a_window_whose_prof_folder_arrives_after_its_end_marker_is_a_sign_of_life(daemon, trainer):
+    write_windows(daemon, trainer, [1, 2])
+    files = files_of(simulated(replace(ONE_RANK, start_ns=int(daemon.clock.time() * 1e9)))[0])
+    folder = daemon.root / "run" / name_of(trainer).replace("_2026", "_2027")
+    for is_prof in False, True:
+        write_files(folder, {name: data for name, data in files.items() if name.startswith("PROF") == is_prof})
+        daemon.run_for(5 if is_prof else 100)
+    assert states(daemon) == {("run", "between_windows")}
