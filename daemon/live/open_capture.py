@@ -41,8 +41,8 @@ class OpenCapture:
         self._capture, self._registry = capture, capture.shared.registry
         self._clock, self._folder = self._registry.clock, capture.source.folder
         self.due = self._clock.monotonic()  # When its next turn should begin.
-        self.follows_open_window = False  # An earlier window of its process should be counted first.
-        self._polled_at = 0.0
+        self._follows_open_window = False  # An earlier window of its process should be counted first.
+        self._polled_at = self._held_back_at = 0.0
         self._is_finished = False  # The engine has finished. More bytes would need a new reading.
         self._was_rewritten = False
         self._is_unwritten = True
@@ -70,6 +70,16 @@ class OpenCapture:
     def silent_seconds(self) -> float:
         """For how long this reading has found nothing new."""
         return self._clock.monotonic() - max(self._capture.grew_at, self._opened_at)
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long it has found nothing new, though nothing has held it back."""
+        return min(self.silent_seconds, self._clock.monotonic() - self._held_back_at)
+
+    def set_follows_open_window(self, follows: bool) -> None:
+        self._follows_open_window = follows
+        if follows:
+            self._held_back_at = self._clock.monotonic()
 
     def advance(self) -> bool:
         """Do one batch of work. Returns whether the turn has more."""
@@ -166,7 +176,7 @@ class OpenCapture:
 
     def _lets_waits_expire(self, now: float) -> bool:
         """Whether time should pass, in this turn, for whatever in the engine waits for other files."""
-        if self.follows_open_window and self._capture.source.prof:
+        if self._follows_open_window and self._capture.source.prof:
             return False
         # A small capture that has long ended is finished in its first turn, and decoding it once is cheaper.
         signature = self._capture.signature
@@ -181,7 +191,7 @@ class OpenCapture:
 
     def _is_still(self) -> bool:
         idle_seconds = self._capture.idle_seconds
-        if idle_seconds < ending.SETTLE_SECONDS or self.follows_open_window:
+        if idle_seconds < ending.SETTLE_SECONDS or self._follows_open_window:
             return False
         needed = ending.stillness_needed(self._reading, may_be_arriving=not self._losses())
         return idle_seconds >= needed and not self._is_being_copied()

@@ -218,16 +218,25 @@ class Scheduler:
                 capture.pause(capture.open.until_there_is_news())
 
     def _read_in_window_order(self) -> None:
+        """Baselines follow time, so a window's steps wait for those of its process's earlier windows."""
         still_open: set[CaptureName] = set()
-        for capture in sorted(self._reading, key=lambda capture: capture.order):
-            if capture not in self._reading or not (reading := capture.open):
-                continue  # Another capture's turn has displaced it.
-            reading.follows_open_window = capture.named in still_open
-            if reading.is_in_turn or reading.due <= self._clock.monotonic():
-                self._give_turn(capture)
-            is_due = capture.idle_seconds < OVERTAKE_SECONDS or reading.is_in_turn
-            if capture.named.pid and capture.state is State.OPEN and is_due:
+        for capture in sorted((*self._reading, *self._queued_siblings()), key=lambda capture: capture.order):
+            if capture in self._reading and (reading := capture.open):
+                reading.set_follows_open_window(capture.named in still_open)
+                if reading.is_in_turn or reading.due <= self._clock.monotonic():
+                    self._give_turn(capture)
+                is_due = capture.state is State.OPEN and (reading.is_in_turn or reading.idle_seconds < OVERTAKE_SECONDS)
+            else:
+                is_due = capture.state is State.WAITING
+            if capture.named.pid and is_due:
                 still_open.add(capture.named)
+
+    def _queued_siblings(self) -> list[Capture]:
+        """The fresh captures that wait for a place, of the processes that are being read."""
+        if not (names := {capture.named for capture in self._reading}):
+            return []
+        queued = (entry.capture for lane in (Lane.LIVE, Lane.SMALL) for entry in self._queues[lane])
+        return [each for each in queued if each and each.named in names and each.idle_seconds <= FRESH_SECONDS]
 
     def _write_in_order(self, captures: list[Capture]) -> None:
         until = self._clock.monotonic() + TURN_SECONDS

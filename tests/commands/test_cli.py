@@ -116,12 +116,13 @@ def test_the_python_interface(tmp_path, files):
     assert analysis.folder == Path(tmp_path, "out/run", NAME)
 
 
-def test_sends_in_a_group_that_is_no_pipeline_are_pointed_out(tmp_path):
+def test_sends_in_a_group_that_is_no_pipeline_are_communication(tmp_path):
     files = files_of(simulated(Job())[0])
     write_files(
         tmp_path / NAME, files | {"profiler_metadata.json": files["profiler_metadata.json"].replace(b'"pp"', b'"cp"')}
     )
-    assert "it is a cp group: add it to not_pipeline_groups" in stepwatch("analyze", tmp_path).stderr
+    expected = [(0, step.communication_ns + step.bubble_ns) for step in simulated(Job())[1]]
+    assert [(step["bubble_ns"], step["communication_ns"]) for step in analyze(tmp_path)] == expected
 
 
 @pytest.mark.parametrize("framework", ["mindspore", "torch"])

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,7 @@ def answer(folder, **job):
     start, stop = form["start_step"], form["stop_step"]
     write_job(made := folder / f"made{start}", Job(**ONE_RANK, steps=stop - start + 1, start_ns=time.time_ns(), **job))
     (window,) = made.iterdir()
-    stamp = time.strftime("%Y%m%d%H%M%S000", time.gmtime())
+    stamp = datetime.now(UTC).strftime("%Y%m%d%H%M%S%f")[:-3]  # Two windows may begin in one second.
     window.rename(made / f"node_4194305_{stamp}_ascend_ms")
     (folder / "in/run").mkdir(parents=True, exist_ok=True)
     made.rename(folder / f"in/run/rank0_start{start}_stop{stop}")
