@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +21,7 @@ from .discovery.sources import Source, walk
 from .errors import CaptureError
 from .reading.finalize import finalize
 from .reading.reader import Reading
-from .reading.tail import Rewritten, survey
+from .reading.tail import CHUNK_BYTES, Rewritten, survey
 from .system.disk import require_space
 from .system.safe_text import printable
 
@@ -90,9 +90,14 @@ class Analysis:
         self._has_begun, reading = True, self.reading
         with ExitStack() as own:
             (self._held or own).callback(reading.close)
-            total = survey(reading.source).bytes
+            total = cache(lambda: survey(reading.source).bytes)
+
+            def bytes_read() -> tuple[int, int | None]:
+                # A small capture is read sooner than its size is added up.
+                return reading.bytes_read, total() if reading.bytes_read > CHUNK_BYTES else None
+
             try:
-                yield from self._steps_in(reading.read_once(), "reading", lambda: (reading.bytes_read, total))
+                yield from self._steps_in(reading.read_once(), "reading", bytes_read)
             except Rewritten as error:
                 raise CaptureError("it was rewritten while being read", str(error)) from None
             yield from self._steps_in(reading.finish(), "finding steps", lambda: reading.engine.progress)
@@ -103,7 +108,9 @@ class Analysis:
             if self._output is not None and self.manifest.has_content:
                 self.folder = self._write(reading, self.manifest, Path(os.path.realpath(self._output)))
 
-    def _steps_in(self, progress: Progress, doing: str, amounts: Callable[[], tuple[int, int]]) -> Iterator[Finished]:
+    def _steps_in(
+        self, progress: Progress, doing: str, amounts: Callable[[], tuple[int, int | None]]
+    ) -> Iterator[Finished]:
         for found in progress:
             if isinstance(found, Finished):
                 self._found_chosen |= self._steps.includes(found.step.step)

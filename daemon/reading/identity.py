@@ -4,7 +4,6 @@ A capture reveals its identity piece by piece, and loses pieces when its raw fol
 compared by what both know: they are the same capture if some evidence is shared and nothing contradicts it.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -142,6 +141,8 @@ def is_identifying(name: str) -> bool:
 
 def digest_of(paths: Sequence[Path]) -> str:
     """A checksum of the files' sizes and of both their ends. Raises OSError."""
+    import hashlib  # Loading it would slow down every command, and only exports need it.
+
     digest = hashlib.blake2b(digest_size=12)
     for path in paths[:DIGEST_FILES]:
         with open(open_plain(path), "rb") as file:

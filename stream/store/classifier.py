@@ -23,6 +23,8 @@ _COMMUNICATION = re.compile(
     r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|"
     r"moe_?distribute_?(?:dispatch|combine)|moe_?(?:dispatch|combine)_?normal|notify_?dispatch|distribute_?barrier)"
 )
+# Each of those has one of these, which are much quicker to look for in a long name.
+_HINTS = "ccl", "shmem", "deep", "reduce", "all", "dispatch", "combine", "barrier"
 # These have a collective in their name, but spend their time computing.
 _FUSED_WITH_COMPUTE = re.compile(r"matmul|gemm|^triton", re.IGNORECASE)
 _LIBRARY = re.compile(r"[nr]ccl|msccl", re.IGNORECASE)
@@ -81,9 +83,11 @@ class _Communicators:
 @lru_cache(4096)
 def _is_known_collective(name: str) -> bool:
     # A C++ kernel's arguments and a MindSpore kernel's scope say nothing about what it is.
-    function = re.split("[<(]", name.replace("(anonymous namespace)", "")[:1000], maxsplit=1)[0].rpartition("/")[2]
+    function = name[:1000].replace("(anonymous namespace)", "").partition("<")[0].partition("(")[0].rpartition("/")[2]
     if _LIBRARY.match(function):
         return True
+    if not any(map(function.lower().__contains__, _HINTS)):
+        return False
     # `aclnnAll_ReduceAll` is an API and an op type, and no all-reduce.
     words = function.replace("_", " ") if function.startswith("aclnn") else function
     return bool(_COMMUNICATION.search(words)) and not _FUSED_WITH_COMPUTE.search(function)

@@ -8,9 +8,8 @@ from ..columns.rows import OpKind, TaskFlag
 OTHER = "other"
 TENSOR_COLUMNS = tuple(f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats"))
 _MARK = re.compile(r"ProfilerStep#([0-9]{1,18})(?![0-9])")
-_LAUNCH = re.compile("KernelLaunch|LaunchTask")
 _DATA_WAIT = re.compile(r"Dataset::Pipeline::GetNext$|enumerate\(DataLoader\)")
-_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)|.*Profiler_")
+_IDLE = re.compile(r"Dataset::|(\w+::)?(Wait\w*|\w*GilAcquire|SyncStream|StreamSync)(::|$)")
 _TYPE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,47}")
 _BINARY = re.compile(r"_[0-9a-f]{16,}.*|(-op|_)[0-9]+$", re.DOTALL)
 # Types whose last digits are their own: a version, a number format or a function's name.
@@ -36,11 +35,11 @@ def range_meaning(name: str) -> tuple[OpKind, int]:
         return OpKind.MARK, int(mark[1])
     if name == "flow":
         return OpKind.SEND, -1
-    if _LAUNCH.search(name):
+    if "KernelLaunch" in name or "LaunchTask" in name:
         return OpKind.LAUNCH, -1
     if _DATA_WAIT.match(name):
         return OpKind.DATA_WAIT, -1
-    return OpKind.IDLE if _IDLE.match(name) else OpKind.WORK, -1
+    return OpKind.IDLE if "Profiler_" in name or _IDLE.match(name) else OpKind.WORK, -1
 
 
 def kernel_flags(name: str) -> int:

@@ -125,8 +125,9 @@ class Store:
 def _count_ops(marks: Array, ops: Array, following_mark: Array) -> None:
     start, kind = ops["start"].copy(), ops["kind"].copy()  # columns are compared faster apart from their rows
     inside = (start >= marks["start"].take(following_mark)) & (start <= marks["end"].take(following_mark))
-    marks["ops"] += np.bincount(following_mark[inside & (kind < OpKind.MARK)], minlength=len(marks))
-    marks["work_ops"] += np.bincount(following_mark[inside & (kind <= OpKind.LAUNCH)], minlength=len(marks))
+    edges = following_mark.searchsorted(np.arange(len(marks) + 1))
+    for column, is_counted in (("ops", kind < OpKind.MARK), ("work_ops", kind <= OpKind.LAUNCH)):
+        marks[column] += np.diff(np.flatnonzero(inside & is_counted).searchsorted(edges))
     waits = inside & (kind == OpKind.DATA_WAIT)
     ends = np.minimum(ops["end"][waits], marks["end"][following_mark[waits]])
     np.add.at(marks["data_wait"], following_mark[waits], ends - ops["start"][waits])

@@ -51,9 +51,14 @@ def outliers(times: Array, before: Array, after: Array, tolerance: int) -> Array
     return found
 
 
+def _by_thread(threads: Array) -> Array:
+    # numpy sorts so short a key in linear time.
+    return np.argsort(threads.astype(np.uint16), kind="stable")
+
+
 def thread_neighbours(times: Array, threads: Array) -> tuple[Array, Array]:
     """The times before and after each one on its thread. NO_TIME and NEVER stand for none within reach."""
-    order = np.argsort(threads, kind="stable")
+    order = _by_thread(threads)
     earlier, later = order[:-1], order[1:]
     are_close = (threads[earlier] == threads[later]) & (later - earlier <= REACH)
     earlier, later = earlier[are_close], later[are_close]
@@ -122,9 +127,7 @@ class TimeOrder:
     ) -> tuple[Array, Array, Array]:
         start, end = self._bounds(times, intake, recording)
         is_far = times == IMPLAUSIBLE
-        # Nearly every batch is in order, and this test costs a tenth of the search.
-        in_order = (times[1:] >= times[:-1]).all() or (np.maximum.accumulate(times) - self._near <= times).all()
-        if in_order and not is_far.any() and (times[:1] >= start).all() and (times[-1:] <= end).all():
+        if not len(times) or (not is_far.any() and self._is_in_order(times, threads, start, end)):
             return is_far, is_far, times
         for distance in (1, BLOCK_REACH) if self._is_sorted else (1,):
             padded = np.concatenate((np.full(distance, start), times, np.full(distance, end)))
@@ -140,6 +143,18 @@ class TimeOrder:
             is_near &= is_above_next | (times < before)
             is_near[self._above_all_that_follow(times, np.flatnonzero(is_above_next), start, end)] = True
         return is_far, is_near & ~is_far, before
+
+    def _is_in_order(self, times: Array, threads: Array, start: int, end: int) -> bool:
+        """Nearly every batch is, and this test costs a small part of the search."""
+        if times[0] < start or times[-1] > end:
+            return False
+        if (times[1:] >= times[:-1]).all() or (disorder := (np.maximum.accumulate(times) - times).max()) <= self._near:
+            return True
+        if self._is_sorted or disorder > self._far or times.max() > end:
+            return False
+        order = _by_thread(threads)
+        times, threads = times.take(order), threads.take(order)
+        return not ((times[1:] < times[:-1] - self._near) & (threads[1:] == threads[:-1])).any()
 
     def _above_all_that_follow(self, times: Array, places: Array, start: int, end: int) -> Array:
         """A stream that is seldom used has no neighbour to judge by, but no record is written before its time."""

@@ -6,7 +6,7 @@ follows a record's times and ids repeats endlessly, and is parsed once.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -91,7 +91,7 @@ def _candidates(data: bytes, layout: Layout) -> tuple[Array, Array]:
         starts = np.flatnonzero(raw[2 : max(0, len(raw) - 3)] == layout.fixed_bytes)  # the length's first byte
     else:
         starts = np.flatnonzero(raw[HEADER.size + layout.fixed_bytes :] == layout.first_field)
-    starts = starts[raw[starts] == layout.record_type]
+    starts = starts[raw.take(starts) == layout.record_type]
     headers = unaligned(data, _HEADER_FIELDS, starts)
     size = headers["size"].astype(np.int64)
     sound = (headers["type"] == layout.record_type) & (size > layout.fixed_bytes - is_bare) & (size <= layout.max_bytes)
@@ -167,7 +167,11 @@ class TlvReader(Generic[L]):
         if piece is None and self._carry and not self._searching:
             self._report(0, Damage.TORN_TAIL, f"the file ends {len(self._carry)} bytes into a record")
         self._inbox.skip(len(self._carry) if piece is None else 0)
-        return unaligned(data, layout.varying, starts + HEADER.size), self._meanings.rows()[meanings], offsets
+        return (
+            unaligned(data, layout.varying, starts + HEADER.size),
+            self._meanings.rows().take(meanings, axis=0),
+            offsets,
+        )
 
     def sizes(self, offsets: Array) -> Array:
         """Of records that `read` just gave, with their headers."""
@@ -180,11 +184,8 @@ class TlvReader(Generic[L]):
             self._inbox.report_bad_times(self._inbox.name, offsets, int(self.sizes(offsets).sum()))
 
     def _detect(self, data: bytes, final: bool) -> L | None:
-        places = [(0, layout) for layout in self._layouts]
-        head = data[:LAYOUT_SEARCH_BYTES]
-        later = [(start, layout) for layout in self._layouts for start in _candidates(head, layout)[0].tolist()]
         torn = False
-        for start, layout in places + sorted(later, key=lambda place: place[0]):
+        for start, layout in self._possible_starts(data):
             if torn and start > 0:
                 break
             try:
@@ -199,10 +200,19 @@ class TlvReader(Generic[L]):
             self._abandoned, self._carry = True, b""
         return None
 
+    def _possible_starts(self, data: bytes) -> Iterator[tuple[int, L]]:
+        yield from ((0, layout) for layout in self._layouts)
+        head = data[:LAYOUT_SEARCH_BYTES]
+        later = [(start, layout) for layout in self._layouts for start in _candidates(head, layout)[0].tolist()]
+        yield from sorted(later, key=lambda place: place[0])
+
     def _walk(self, data: bytes, layout: Layout, known: _Meanings) -> tuple[Array, Array, int]:
         skip = HEADER.size + layout.varying.itemsize
         candidates, ends = _candidates(data, layout)
-        chained = np.append(candidates, -1)[np.searchsorted(candidates, ends)] == ends
+        # Nearly every record leads to the very next candidate, so only the others are searched for.
+        chained = np.append(candidates[1:], -1)[: len(ends)] == ends
+        others = np.flatnonzero(~chained)
+        chained[others] = candidates.take(candidates.searchsorted(ends[others]), mode="clip") == ends[others]
         starts, ends = candidates[chained], ends[chained]
         # Only records that lead straight to the next one are parsed, so no byte is looked at twice.
         linked = np.flatnonzero(ends[:-1] == starts[1:])

@@ -24,11 +24,12 @@ _NCCL = re.compile(
 _FUNCTION = re.compile(r"(?:void )?(?:(?:\w+|\(anonymous namespace\))::)*+(\w+)")
 _RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
 _GENERIC = re.compile(r"(?:device_)?[kK]ernel2?")
+# Words in lower case. A search for each is several times quicker than a pattern, and names can be long.
 _FAMILIES = {
-    "Attention": re.compile(r"FlashAttn|Fmha|AttentionKernel"),
-    "Conv": re.compile(r"fprop|dgrad|wgrad|[iI]mplicit_?[gG]emm"),
-    "Gemv": re.compile(r"gemv", re.IGNORECASE),
-    "Gemm": re.compile(r"gemm|^nvjet_|^Cijk_", re.IGNORECASE),
+    "Attention": ("flashattn", "fmha", "attentionkernel"),
+    "Conv": ("fprop", "dgrad", "wgrad", "implicit_gemm", "implicitgemm"),
+    "Gemv": ("gemv",),
+    "Gemm": ("gemm", "nvjet_", "cijk_"),
 }
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2"), 1),
@@ -65,9 +66,10 @@ def _kernel_type(name: str) -> str:
     qualified, own = function[0], function[1]
     # CUTLASS and cuBLAS call every function `Kernel`, and name the operation in its template or namespace.
     is_generic = bool(_GENERIC.fullmatch(own))
-    described = name[:2000] if is_generic else own
-    if kind := next((kind for kind, pattern in _FAMILIES.items() if pattern.search(described)), None):
-        return kind
+    described = (name[:2000] if is_generic else own[:150]).lower()
+    for kind, words in _FAMILIES.items():
+        if any(map(described.__contains__, words)):
+            return kind
     if is_generic and (inner := _FUNCTION.match(name.partition(f"{qualified}<")[2][:2000])):
         own = inner[1]
     return "".join(word[:1].upper() + word[1:] for word in own.split("_"))[:48]

@@ -30,6 +30,7 @@ from .spans import Span
 _BASE = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})')
 _RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{]*?"rank"\s*:\s*([0-9]{1,9})')
 _HOST = re.compile(rb'"host_name"\s*:\s*"([\w.-]{1,200})"')
+LANES_IN_A_BATCH, MOST_BATCHES_AT_ONCE = 500, 4
 BATCH_ROWS = 65_536
 
 
@@ -131,8 +132,10 @@ class TimelineReader(Reader):
         lanes = Lanes(target, self._columns, shifts)
         host, gpu, ascend = HostLanes(lanes), KinetoLanes(lanes), AscendLanes(lanes, self._transfers)
         handlers: dict[int, Handler | None] = {}
-        for first in range(0, len(self._rows), BATCH_ROWS):
-            rows = self._rows.read(first, first + BATCH_ROWS)
+        # Each lane of a batch costs some Python code, so a trace with very many takes larger batches.
+        batch_rows = BATCH_ROWS * min(MOST_BATCHES_AT_ONCE, 1 + len(self._columns.lanes) // LANES_IN_A_BATCH)
+        for first in range(0, len(self._rows), batch_rows):
+            rows = self._rows.read(first, first + batch_rows)
             for number, members in groups(rows["lane"]):
                 lane = self._columns.lanes[number]
                 if number not in handlers:

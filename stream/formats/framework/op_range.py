@@ -85,21 +85,20 @@ class OpRangeReader:
         ops, offsets, sizes = judged.columns
         if not len(ops):
             return
-        is_mark, is_bad = ops["kind"] == OpKind.MARK, judged.is_far.copy()
-        previous_ends = np.full(len(ops), NO_TIME)
+        holes = [self._holes[self._holes <= offsets[-1]]]
+        self._holes = self._holes[self._holes > offsets[-1]][:1]
+        previous_ends = np.broadcast_to(NO_TIME, len(ops))
         if judged.is_bad.any():
+            is_mark, is_bad, previous_ends = ops["kind"] == OpKind.MARK, judged.is_far.copy(), previous_ends.copy()
             known = (judged.before != NO_TIME) & (judged.before != IMPLAUSIBLE)
             previous_ends[known] = self._clock.to_ns(judged.before[known])
             # Only a hand-off, and a mark that follows its own ranges, is sure to be in order on its thread.
             is_bad |= judged.is_near & np.where(is_mark, previous_ends >= ops["start"], ops["flow"] >= 0)
             ops["end"][is_bad & is_mark] = NO_TIME
-            self.inbox.report_bad_times(
-                self.inbox.name, offsets[is_bad & ~is_mark], int(sizes[is_bad & ~is_mark].sum())
-            )
-        kept = is_mark | ~is_bad
-        holes = [self._holes[self._holes <= offsets[-1]], offsets[~kept]]
-        self._holes = self._holes[self._holes > offsets[-1]][:1]
-        ops, offsets, previous_ends = (pick(each, kept) for each in (ops, offsets, previous_ends))
+            dropped = is_bad & ~is_mark
+            self.inbox.report_bad_times(self.inbox.name, offsets[dropped], int(sizes[dropped].sum()))
+            holes.append(offsets[dropped])
+            ops, offsets, previous_ends = (pick(each, ~dropped) for each in (ops, offsets, previous_ends))
         repaired, repeated = self._marks.repair(ops, previous_ends)
         self._report_marks(offsets[repaired], "this step mark has a time that cannot be right")
         self._report_marks(offsets[repeated], "this step mark is not later than the one before it, and makes no step")
@@ -118,7 +117,7 @@ class OpRangeReader:
         ops["forward_thread"] = records["forward_thread"] if "forward_thread" in present else 0
         np.copyto(ops["number"], step_numbers, where=step_numbers >= 0)
 
-        kinds = meanings[:, 2]
+        kinds = meanings[:, 2].astype(np.uint8)
         is_mark = kinds == OpKind.MARK
         start, end = records["start"].copy(), records["end"].copy()
         begun = (start != 0) | is_mark  # a range that was already open when recording began has no start
