@@ -177,13 +177,13 @@ class Engine:
         store, timeline = self.store, self.store.devices[device]
         # Ticks without an anchor cannot be set against the device's times, nor can another job's marks.
         if store.is_aligned(timeline) and timeline.was_recording(*store.marks.extent()):
-            # torch_npu's hand-offs are in a file of their own, which may not have landed yet.
+            # torch_npu's hand-offs are in a file of their own, which may not have arrived yet.
             if final or self.framework.settled or self.framework.name == "mindspore":
                 yield from self._close(device, MarkSource.PROFILER, final)
             return
         if store.whole_until == NEVER and not (self.imports.holds_steps and len(timeline.marks)):
             yield self._tally(device).advance(now, final)
-        # The device's step trace lands at stop.
+        # The device's step trace is written at stop.
         if final:
             yield from self._close(device, MarkSource.DEVICE, final)
 
@@ -193,7 +193,7 @@ class Engine:
         return self._tallies[device]
 
     def _awaits_layout(self, now: float | None) -> bool:
-        """A short window's device data lands just before the metadata that says which of its sends are bubble."""
+        """A short window's device data arrives just before the metadata that says which of its sends are bubble."""
         if self.framework.name != "torch_npu" or self.framework.knows_layout or not self.prof:
             return False
         is_stopping = any(each.ended for each in self.prof.device_controls.values())

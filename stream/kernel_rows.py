@@ -11,7 +11,8 @@ from .steps.builder import STEP, StepBuilder
 from .steps.step_links import link_flags, types_of_links
 from .steps.task_assignment import asking_marks
 from .store.launch_origins import Origins, launching_ops, mark_at, origins
-from .store.store import Store, Timeline
+from .store.store import Store
+from .store.timeline import Timeline
 
 # `start` and `end` are the device's own; with `offset` they are on the host's clock. `step` is -1 outside any.
 KERNEL = columns(

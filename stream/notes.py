@@ -33,7 +33,7 @@ def notes(engine: Engine, framework: str | None, final: bool) -> list[str]:
         and (framework or engine.framework.info)
         and not is_unreadable
     ):
-        unless = "" if engine.ended else ". If the window is still open, it may just not have landed yet"
+        unless = "" if engine.ended else ". If the window is still open, it may just not have been flushed yet"
         found.append(
             f"op_range is missing, so there are no host ops or step marks: {_switch(engine, framework)}{unless}"
         )

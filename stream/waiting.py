@@ -2,7 +2,7 @@
 
 from collections import deque
 
-# CANN's and the frameworks' writers drain their queues each millisecond, so files that belong together land
+# CANN's and the frameworks' writers drain their queues each millisecond, so files that belong together arrive
 # within this time of each other even on a busy host.
 SIBLING_SECONDS = 0.3
 # For something that is known to be due, such as a slice whose successor is there.

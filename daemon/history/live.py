@@ -79,7 +79,7 @@ class LiveHistory:
                     require_space(self.config.state_folder, self.config.min_free_mb)
             except (NoSpace, sqlite3.Error) as error:
                 if is_whole(timeline):
-                    raise NoSpace(0, f"its kernels wait for room in the history's queue: {describe(error)}") from None
+                    raise NoSpace(0, f"its kernels wait for space in the history's queue: {describe(error)}") from None
                 return
             done[device] = -1 if is_whole(timeline) else known
 

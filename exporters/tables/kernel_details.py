@@ -24,7 +24,8 @@ from ...stream.columns.table import slices
 from ...stream.store.core_counters import Counters
 from ...stream.store.launch_origins import launching_ops
 from ...stream.store.op_types import TENSOR_COLUMNS
-from ...stream.store.store import Store, Timeline
+from ...stream.store.store import Store
+from ...stream.store.timeline import Timeline
 from ..writing.column_text import Number, Part, Unless, microseconds, render
 from ..writing.output import MISSING, Output, cells
 from .step_windows import Windows, step_windows

@@ -13,7 +13,7 @@ from ...stream.columns.joins import map_distinct
 from ...stream.columns.rows import NEVER, NO_TIME, Array, Blindness, pick
 from ...stream.formats.exports.step_totals import STEP_TOTALS
 from ...stream.formats.file_format import File
-from ...stream.store.store import Timeline
+from ...stream.store.timeline import Timeline
 from ..writing.output import Output
 from ..writing.overlap import COMMUNICATION, COMPUTING, EXPOSED, FREE, TRACKS, overlap_tracks
 from .passed_on import copy_table

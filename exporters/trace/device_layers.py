@@ -11,7 +11,8 @@ from ...stream.columns.table import Spans, Table
 from ...stream.results import PHASES
 from ...stream.store.clock_offset import lead_of
 from ...stream.store.launch_origins import launching_ops
-from ...stream.store.store import Store, Timeline
+from ...stream.store.store import Store
+from ...stream.store.timeline import Timeline
 from ..writing.column_text import Number, Part
 from ..writing.overlap import TRACKS, overlap_tracks
 from .events import Process, encode, members

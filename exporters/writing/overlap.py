@@ -7,7 +7,7 @@ import numpy as np
 from ...stream.columns.intervals import Intervals
 from ...stream.columns.table import ALWAYS
 from ...stream.steps.phases import occupancy
-from ...stream.store.store import Timeline
+from ...stream.store.timeline import Timeline
 
 TRACKS = COMPUTING, COMMUNICATION, EXPOSED, FREE = "Computing", "Communication", "Communication(Not Overlapped)", "Free"
 

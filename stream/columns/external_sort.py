@@ -52,13 +52,14 @@ class Sorter:
 
     def _parts(self, low: int, high: int) -> Iterator[Array]:
         # A key with more rows than a batch is among the bounds, so only `low` can have too many.
-        room = self._most_equal
+        allowed = self._most_equal
         for run in self._runs:
             rows = self._read(*run, low, high)
             equal = int(rows[self._key].searchsorted(low, "right")) if len(rows) else 0
-            if equal > room:
-                rows, self.dropped = join((rows[:room], rows[equal:]), self.dtype).copy(), self.dropped + equal - room
-            room = max(0, room - equal)
+            if equal > allowed:
+                rows = join((rows[:allowed], rows[equal:]), self.dtype)
+                self.dropped += equal - allowed
+            allowed = max(0, allowed - equal)
             if len(rows):
                 yield rows
 

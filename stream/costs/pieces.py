@@ -9,7 +9,8 @@ from ..columns.table import slices
 from ..engine import Engine
 from ..results import HOST_RANGE, LINK, Finished, Links
 from ..steps.step_links import host_ranges, link_rows, names_in
-from ..store.store import Store, Timeline
+from ..store.store import Store
+from ..store.timeline import Timeline
 
 
 def pieces_of(engine: Engine, finished: Finished, place: int) -> Iterator[Links]:

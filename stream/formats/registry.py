@@ -8,11 +8,11 @@ from .common.unzip import is_zipped, plain_name
 from .file_format import Content, FileFormat
 from .framework import reader as framework
 from .framework import record_shapes
+from .msprof import late_formats
 from .msprof import reader as msprof
-from .msprof import side_forms
 
 FILE_FORMATS: tuple[FileFormat, ...] = (
-    *side_forms.FILE_FORMATS,
+    *late_formats.FILE_FORMATS,
     record_shapes.FORM,
     *memory.RAW_FORMATS,
     *legacy.RAW_FORMATS,

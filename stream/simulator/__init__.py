@@ -1,6 +1,6 @@
 """A pipeline-parallel training job that exists only as the bytes its profilers would write.
 
-`simulate(Job(...))` yields those bytes with the time at which each would land, and every step's true figures. The
+`simulate(Job(...))` yields those bytes with the time at which each would be flushed, and every step's true figures. The
 encoders share no code with the decoders, so that one mistake cannot hide behind its twin.
 """
 

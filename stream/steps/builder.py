@@ -11,7 +11,8 @@ from ..results import PHASES, Finished, MarkSource, Step
 from ..store.clock import Clock
 from ..store.clock_offset import without_outliers
 from ..store.launch_origins import drained_at
-from ..store.store import Store, Timeline
+from ..store.store import Store
+from ..store.timeline import Timeline
 from . import completeness
 from .completeness import TaskCounts, add_phases, blindness, is_mostly_known, mark_if_cut, mark_incomplete
 from .phases import Phases, phases

@@ -9,7 +9,8 @@ from ..columns.joins import Keyed
 from ..columns.rows import NEVER, NO_TIME, Array, Blindness, TaskFlag, column_at, flagged, join, pick
 from ..columns.table import Table
 from ..results import Step
-from ..store.store import Store, Timeline
+from ..store.store import Store
+from ..store.timeline import Timeline
 from .phases import Phases, occupancy
 
 MAX_UNKNOWN_SHARE = 0.01  # of a step's tasks or time. Beyond this, its phases would be a guess

@@ -9,7 +9,7 @@ from ..columns.intervals import Intervals
 from ..columns.joins import distinct_values
 from ..columns.rows import NO_TIME, Array, TaskFlag, columns, computes, flagged, join, pick
 from ..columns.table import slices
-from ..store.store import Timeline
+from ..store.timeline import Timeline
 
 _STARTED = columns(i8="start kernels unnamed")  # how many start at one time
 _NOTHING = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))

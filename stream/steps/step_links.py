@@ -69,11 +69,11 @@ class LinkCollector:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._parts: list[tuple[Array, Array]] = []
-        self._room = MAX_DEVICE_ROWS
+        self._rows_left = MAX_DEVICE_ROWS
 
     def add(self, rows: Array, owner: Array, known: Origins | None, wanted: Array, flags: int) -> None:
-        self._room -= int(wanted.sum())
-        if self._room < 0:
+        self._rows_left -= int(wanted.sum())
+        if self._rows_left < 0:
             self._parts.clear()
             return
         known = known and Origins(known.time[wanted], known.thread[wanted])
@@ -81,7 +81,7 @@ class LinkCollector:
 
     def split(self, steps: Array, with_host: bool) -> list[Links | None]:
         """One entry for each row of `steps`, which may be fewer than the marks that were collected for."""
-        if self._room < 0:
+        if self._rows_left < 0:
             return [None] * len(steps)
         owner = np.concatenate([np.zeros(0, np.intp), *(owner for _, owner in self._parts)])
         rows, owner = pick(join((rows for rows, _ in self._parts), LINK), owner < len(steps)), owner[owner < len(steps)]

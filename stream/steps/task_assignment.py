@@ -8,7 +8,8 @@ from ..columns.rows import NEVER, NO_TIME, TASK, Array, TaskFlag, column_at, col
 from ..columns.table import Table
 from ..store.clock_offset import lead_of
 from ..store.launch_origins import Origins, mark_at, origins
-from ..store.store import Store, Timeline
+from ..store.store import Store
+from ..store.timeline import Timeline
 from .step_links import LinkCollector
 
 # `opening` and `closing` are the start of the task that was launched first and the end of the one launched last.

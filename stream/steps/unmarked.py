@@ -31,7 +31,7 @@ class RunningTally:
         self._store, self._device, self._timeline = store, device, store.devices[device]
         self._totals = dict.fromkeys(PHASES, 0)
         self._until = NO_TIME
-        self._known_until = Delayed(SIBLING_SECONDS, NO_TIME)  # marks may be about to land
+        self._known_until = Delayed(SIBLING_SECONDS, NO_TIME)  # marks may be about to arrive
         self._tasks = self._lost = self._kernels = self._linked = 0
         self._last: tuple[tuple[int, int], Phases] | None = None
 

@@ -56,7 +56,7 @@ class Problems:
             self._listed[file, damage] = Problem(file, offset, format, damage, cause, count)
 
     def skip(self, format: str, count: int) -> None:
-        """Counts bytes that were passed over because of damage."""
+        """Counts bytes that were skipped because of damage."""
         if count:
             self.skipped_bytes[format] += count
 

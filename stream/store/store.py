@@ -26,7 +26,7 @@ from .classifier import Classifier
 from .clock import Clock
 from .memory_tables import Memory
 from .problems import Problems
-from .timeline import Timeline as Timeline
+from .timeline import Timeline
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Store:
         self.ops = Table(spool, OP)
         self.queue_ops = Table(spool, OP)  # torch's enqueue and dequeue ranges
         self.pauses = Table(spool, OP)  # garbage collections
-        self.frames = Table(spool, OP)  # torch's Python stack, which lands at stop and so has no part in steps
+        self.frames = Table(spool, OP)  # torch's Python stack, which is written at stop and so has no part in steps
         self.dialect = Dialect()
         self.has_one_clock = False  # the framework's times and the device's have no date, but come from one file
         self.is_damaged = False  # an unsorted file lost rows, which may be any step's
@@ -65,7 +65,7 @@ class Store:
         self.launch_gaps = Table(spool, BLIND_SPOT)  # where CANN's host streams lack records
         self.recording = NO_TIME, NEVER  # no time of the host's can lie outside, as far as the control files say
         self.devices: dict[int, Timeline] = {}
-        # CANN's calls, as `Table.in_order` gives rows. They are named on demand, because names land after the calls.
+        # CANN's calls, as `Table.in_order` gives rows. They are named on demand, because names arrive after the calls.
         self.calls: Callable[[Spans | None], Iterator[Array]] = lambda _: iter(())
         self.call_count = 0
         self.call_extent = NEVER, NO_TIME  # of exported calls

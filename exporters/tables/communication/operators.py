@@ -12,7 +12,8 @@ from ....stream.columns.joins import Keyed, distinct_values, map_distinct
 from ....stream.columns.rows import NO_TIME, Array, columns, convert, pick
 from ....stream.columns.strings import Strings
 from ....stream.store.op_types import name_hash
-from ....stream.store.store import Store, Timeline
+from ....stream.store.store import Store
+from ....stream.store.timeline import Timeline
 
 RDMA_PAYLOAD = "RDMA_SEND_PAYLOAD"
 ROUNDING_NS = 4  # an export rounds a collective's start and its first task's apart

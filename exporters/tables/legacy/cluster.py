@@ -10,7 +10,7 @@ from ....stream.columns.rows import Array, TaskFlag, flagged, pick
 from ....stream.formats.legacy.findings import found
 from ....stream.formats.legacy.gpu import Gpu
 from ....stream.steps.phases import occupancy
-from ....stream.store.store import Timeline
+from ....stream.store.timeline import Timeline
 from ...writing.output import Output
 from .selection import MS, file_number
 

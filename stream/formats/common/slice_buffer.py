@@ -116,13 +116,13 @@ class Inbox:
 
     def _read(self, entry: _Slice) -> Piece:
         parts: list[bytes | memoryview] = []
-        room = PIECE_BYTES
-        while entry.waiting and room:
+        allowed = PIECE_BYTES
+        while entry.waiting and allowed:
             part = entry.waiting.popleft()
-            if len(part) > room:
-                entry.waiting.appendleft(part[room:])
-                part = part[:room]
-            room -= len(part)
+            if len(part) > allowed:
+                entry.waiting.appendleft(part[allowed:])
+                part = part[:allowed]
+            allowed -= len(part)
             parts.append(self._bytes.take(part))
         piece = Piece(self._file_name(), entry.taken, b"".join(parts), self._after_gap)
         self._after_gap = False

@@ -1,4 +1,4 @@
-"""torch_npu's Python stack: a file of calls and returns, and one that names them. Both land at stop."""
+"""torch_npu's Python stack: a file of calls and returns, and one that names them. Both are written at stop."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -83,7 +83,7 @@ class FrameworkReader:
 
     @property
     def settled(self) -> bool:
-        """Whether the files that belong with op_range's first bytes have had time to land."""
+        """Whether the files that belong with op_range's first bytes have had time to arrive."""
         return bool(self._begun.value)
 
     def feed(self, file: re.Match[str], data: bytes) -> None:
@@ -111,7 +111,7 @@ class FrameworkReader:
         self._changed.clear()
 
     def assume_metadata(self, data: bytes) -> None:
-        """Takes profiler_metadata.json of the process's window before this one, as its own lands only at stop."""
+        """Takes profiler_metadata.json of the process's window before this one, as its own is written only at stop."""
         documents = Documents(Problems())  # that window reports its own damage
         documents.add("", data)
         self._earlier_metadata = documents.json("", Metadata)
@@ -181,7 +181,7 @@ class FrameworkReader:
 
     def _choose_clocks(self, control: Control | None, final: bool) -> list[Clock]:
         is_torch = self.name == "torch_npu"
-        # CANN's anchor lands as recording begins, and torch_npu's own one at stop.
+        # CANN's anchor arrives as recording begins, and torch_npu's own one at stop.
         anchor_is_due = control.clock is None if control else is_torch and not (self._counter_mhz or self.info)
         if not final and (anchor_is_due or not (self.settled or control)):
             return self._clocks

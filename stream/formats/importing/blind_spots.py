@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...columns.rows import BLIND_SPOT, NEVER, Array, Blindness, TaskFlag, flagged, pick
-from ...store.store import Store, Timeline
+from ...store.store import Store
+from ...store.timeline import Timeline
 from ..staging import Staging
 
 

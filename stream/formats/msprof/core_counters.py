@@ -9,7 +9,8 @@ from ...columns.joins import Keyed, map_distinct
 from ...columns.rows import NEVER, Array, TaskFlag, column_at, flagged, pick
 from ...columns.table import Table
 from ...store.problems import Damage
-from ...store.store import Store, Timeline
+from ...store.store import Store
+from ...store.timeline import Timeline
 from ..file_format import File, Target
 from .counter_columns import Counted, CounterColumns
 from .counter_records import READING, ffts_readings, frequency_changes, hwts_readings, v6_readings

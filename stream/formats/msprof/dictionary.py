@@ -1,4 +1,4 @@
-"""hash_dic and type_info_dic: the names behind the numbers. They land up to a second after the records."""
+"""hash_dic and type_info_dic: the names behind the numbers. They arrive up to a second after the records."""
 
 import re
 from collections.abc import Callable

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...columns.rows import Array
 from ...store.clock import Clock
-from ...store.store import Timeline
+from ...store.timeline import Timeline
 from ..common.sliced_files import streams
 from ..file_format import File, Target
 from .control import Control

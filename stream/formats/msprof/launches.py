@@ -1,6 +1,6 @@
 """Finds the launch call of each task_track row: the innermost span around it on its own thread.
 
-A span is written when it ends, to another file than the row, so a row waits until its span must have landed. The
+A span is written when it ends, to another file than the row, so a row waits until its span must have arrived. The
 outcome has to be the same live and offline. Hence a row that can do without a node looks only a short way ahead.
 """
 
@@ -62,7 +62,7 @@ class _Spans(NamedTuple):
     hccl: Array
     model: Array
     call: Array
-    waits: Array  # for a span that has not landed
+    waits: Array  # for a span that has not arrived
 
 
 class Launches:
@@ -219,7 +219,7 @@ class Launches:
     def _settled(self, rows: Array, spans: _Spans) -> Array:
         clock, time = self._host.clock, rows["start"]
         node_end = column_at(spans.calls, "end", spans.node, NO_TIME)
-        # What is said about a node lands when the node does.
+        # What is said about a node arrives when the node does.
         described = node_end <= np.maximum(time + clock.ticks_in(LOOKAHEAD_NS), self._settled_calls.value)
         moved_on = map_distinct(lambda thread: self._host.latest_node.get(thread, 0), np.int64, rows["thread"]) > time
         overdue = time + clock.ticks_in(NODE_PATIENCE_NS) < self._host.call_extent()[1]

@@ -1,7 +1,7 @@
 """Gives each run on a device the host row that launched it.
 
-The key is stream and task id. Ids wrap, and the records that say so land only at stop, so of the rows with a run's
-key the right one is chosen by order and by time, with enough slack for two clocks that drift.
+The key is stream and task id. Ids wrap, and the records that say so are written only at stop. So of the rows with a
+run's key, the right one is chosen by order and by time, with enough slack for two clocks that drift.
 """
 
 import numpy as np

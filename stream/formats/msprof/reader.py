@@ -10,7 +10,8 @@ from ...columns.rows import MILLISECOND, NEVER, NO_TIME
 from ...columns.scratch import Discarded
 from ...store.clock import Clock
 from ...store.problems import Damage
-from ...store.store import Store, Timeline
+from ...store.store import Store
+from ...store.timeline import Timeline
 from ..common.documents import Documents
 from ..common.slice_buffer import Inbox
 from ..common.time_order import Intake
@@ -167,7 +168,7 @@ class ProfReader:
             for device in self._devices.values():
                 device.expect_end()
         host.launches.is_whole = host_final
-        # Device slices land seldom, and launches cost much less in large batches.
+        # Device slices arrive seldom, and launches cost much less in large batches.
         can_wait = (
             not host_final and bool(self._devices) and host.launches.total - host.launches.resolved < GATHERED_ROWS
         )

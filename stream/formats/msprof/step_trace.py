@@ -1,4 +1,4 @@
-"""ts_track: the marks that graphs and mstx leave on the device. They land at stop, so they are read then."""
+"""ts_track: the marks that graphs and mstx leave on the device. They are written at stop, so they are read then."""
 
 from collections.abc import Iterator
 

@@ -10,7 +10,8 @@ from ...columns.rows import TRANSFER, UNSET, Array, column_at, columns, convert,
 from ...columns.scratch import Spool
 from ...columns.strings import Strings
 from ...columns.table import Table
-from ...store.store import Store, Timeline
+from ...store.store import Store
+from ...store.timeline import Timeline
 from .dictionary import Dictionary
 from .host_records import HCCL_TASK, HostRecords
 from .kernel_names import Notes, Role

@@ -19,7 +19,7 @@ NODE_LAUNCH, NODE_STEP_INFO = 5, 65542
 MODEL_LOAD = 2
 HCCL_MASTER = 65537
 
-# For as long as a capture's own type_info_dic has not landed.
+# For as long as a capture's own type_info_dic has not arrived.
 TYPES = {
     RUNTIME: _numbered("""
         KERNEL_AICORE KERNEL_AICPU EVENT_RECORD EVENT_WAIT KERNEL_FUSION MEMCPY_ASYNC MAINTENANCE 13=MODEL_EXECUTE
