@@ -335,7 +335,7 @@ def test_kernels_that_find_no_room_come_later_and_stop_no_metric(written, tmp_pa
     with Daemon(tmp_path, written / "in", config=SECTION + "queue_mb = 0.001") as daemon:
         daemon.wait_for("captures", 5, state="failed")
         assert daemon.total("steps_total") == 48
-        assert "kernels wait for room" in daemon.log
+        assert "kernels wait for space" in daemon.log
     (tmp_path / "history").unlink()
     with Daemon(tmp_path, written / "in", config=SECTION) as daemon:
         daemon.wait_until_closed(6)
