@@ -94,8 +94,10 @@ class Capture:
         age = self._clock.time() - self._clock.file_time(file_time_ns) if file_time_ns else 0
         return self._clock.monotonic() - age
 
-    def bytes_on_disk(self) -> int:
-        return survey(self.source, self.signature).bytes
+    def wholeness(self) -> tuple[bool, int]:
+        """Orders a capture and its copies. An export is whole though it may be smaller than a part of the raw files."""
+        signature = survey(self.source, self.signature)
+        return signature.has_end_marker, signature.bytes
 
     def has_grown(self) -> bool:
         return survey(self.source, self.signature).exceeds(self.signature)

@@ -1,6 +1,6 @@
 """Gives each reading the ledger of its capture's identity, so that a capture counts once wherever it is found.
 
-Only one reading uses a ledger at a time. Of a capture and its copy, the one with more bytes goes first.
+Only one reading uses a ledger at a time. Of a capture and its copy, one that has ended goes first, and else the larger.
 """
 
 from collections.abc import Callable
@@ -143,7 +143,7 @@ class LedgerClaim:
         """Stop the other reading, or raise LedgerInUse if that has the better claim."""
         if not holder.source.exists():
             holder.pause(lambda: True)  # It has moved here. The next recheck removes its entry.
-        elif holder.bytes_on_disk() < self._capture.bytes_on_disk():
+        elif holder.wholeness() < self._capture.wholeness():
             holder.pause(self._wait_for(record, holder=self._capture, waiting=holder))
         else:
             raise LedgerInUse(holder, self._wait_for(record, holder, waiting=self._capture))
@@ -155,7 +155,7 @@ class LedgerClaim:
             # What the holder has learnt since may show that they are two captures after all.
             if self._ledgers.holders.get(record.id) is not holder or record.identity != identity:
                 return True
-            return waiting.bytes_on_disk() > holder.bytes_on_disk()
+            return waiting.wholeness() > holder.wholeness()
 
         return is_over
 

@@ -260,11 +260,10 @@ class OpenCapture:
         if self._was_rewritten:
             capture.signature, capture.grew_at = Signature(), self._clock.monotonic()
             return Event.CHANGED
-        if manifest.ended:
-            return Event.WRITTEN
-        # An export may have what its raw files lacked, so that is news once they are deleted.
-        capture.signature = capture.signature._replace(raw=Content.NONE)
-        return Event.WRITTEN_INCOMPLETE
+        if not manifest.ended or self._reading.tail.errors:
+            # An export may have what its raw files did not give, so that is news once they are deleted.
+            capture.signature = capture.signature._replace(raw=Content.NONE)
+        return Event.WRITTEN if manifest.ended else Event.WRITTEN_INCOMPLETE
 
     def _write_files(self, manifest: Manifest) -> Iterator[None]:
         capture, outputs = self._capture, self._capture.shared.outputs

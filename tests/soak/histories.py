@@ -29,6 +29,7 @@ from soak.counters import counted
 from soak.recordings import COUNTER_MHZ, JOBS, OP_RANGE, DeviceRecording, HostRecording
 from soak.seeds import parse_arguments, run_seeds
 
+from stepwatch.daemon.reading.tail import SWEEP_SECONDS
 from stepwatch.stream.results import PHASES
 from support.commands import Results
 from support.engine import files_in
@@ -115,7 +116,7 @@ class History:
         """Another job's op_range takes the place of an unfinished one."""
         if self.latest.is_whole or not self.latest.folders:
             self.append()
-        folder = self.latest.folders.pop(0)
+        folder, self.latest.is_replaced = self.latest.folders.pop(0), True
         self.begin_window(self.folder / "spare")
         self.latest.write(self.chance.uniform(0, 0.9))
         (self.folder / "spare" / OP_RANGE).replace(folder / OP_RANGE)
@@ -136,6 +137,7 @@ class History:
 
         with mock.patch("os.fstat", partial(stale, os.fstat)), mock.patch("os.lstat", partial(stale, os.lstat)):
             self.settle(0.6)
+        self.settle(SWEEP_SECONDS + SHORT_WAIT_S)  # A slice that seemed closed and whole is not polled.
 
     def rename(self):
         folders = self.any_recording().folders
@@ -256,14 +258,17 @@ class History:
         found, least, most = counted(self.daemon.service.registry.scrape(False)), Counter(), Counter()
         assert not self.highest - found, f"counters went back: {self.highest - found}"
         self.highest = found
-        may_lack_marks = self.daemon.config.quiet_seconds < LONG_WAIT_S or any("chmod" in move for move in self.done)
+        has_waited = any(move.removesuffix(WHILE_DOWN) in SANDBOX_MOVES for move in self.done)
+        stopped_waiting = has_waited or self.daemon.config.quiet_seconds < LONG_WAIT_S
         for recording in self.recordings:
-            is_readable = recording.folders and not (self.unreadable and self.unreadable[0] is recording)
+            # A copy may lack what was written to a replaced original.
+            is_there = recording.folders and not recording.is_replaced
+            is_readable = is_there and not (self.unreadable and self.unreadable[0] is recording)
             due = recording.least() if is_readable else self.saved.get(recording, Counter())
             if not self.ballast.exists():
                 self.saved[recording] = due
             least.update(due)
-            most.update(recording.most(may_lack_marks))
+            most.update(recording.most(may_lack_marks=stopped_waiting or not is_there))
         for name in ("steps", "kernels", *PHASES):
             slack = ROUNDING_NS if name in PHASES and any(each.is_stripped for each in self.recordings) else 0
             assert least[name] - slack <= found[name] <= most[name] + slack, (

@@ -33,7 +33,7 @@ class Recording:
     def __init__(self, name, writes, totals):
         self.name, self.totals = name, totals
         self.folders = []
-        self.is_exported = self.is_stripped = False
+        self.is_exported = self.is_stripped = self.is_replaced = False
         self._writes, self._written = tuple(writes), 0
         self._ends = list(accumulate(len(data) for _, data in writes))
 
