@@ -1,5 +1,6 @@
 """A capture counts once wherever it goes, and two captures are never taken for one."""
 
+import errno
 import json
 import shutil
 from dataclasses import replace
@@ -8,6 +9,8 @@ import pytest
 
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
+from stepwatch.daemon.reading import tail
+from stepwatch.daemon.system.safe_open import open_plain
 from stepwatch.stream.simulator import Job
 from support.commands import Results
 from support.engine import files_of, simulated
@@ -135,6 +138,37 @@ def test_a_copy_of_an_open_capture_does_not_hold_up_the_original(copy_name, tmp_
         daemon.wait_until_closed(1, "incomplete", within=700)
         assert daemon.total("steps_total") == daemon.total("steps_total", run="job") == 12
         assert_phases(daemon, truth)
+
+
+def test_a_partial_copy_does_not_hold_up_an_original_whose_export_is_smaller(tmp_path):
+    first, rest, truth = halves(replace(LONG, framework="torch"))
+    with InProcessDaemon(tmp_path) as daemon:
+        capture = write_files(daemon.root / "job" / NAME, first)
+        daemon.run_for(2)
+        copy(capture, daemon.root / "backup" / NAME)
+        daemon.run_for(2)
+        strip(write_files(capture, rest))
+        (capture / "ASCEND_PROFILER_OUTPUT/trace_view.json").unlink()
+        daemon.wait_until_closed(1, within=20)
+    assert [each.manifest["counts"]["steps"] for each in Results.under(daemon.output)] == [len(truth)]
+
+
+def test_an_export_gives_what_a_raw_file_held_that_was_never_readable(tmp_path, monkeypatch):
+    def refusing(path):
+        if path.name == "host_start.log":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_plain(path)
+
+    with InProcessDaemon(tmp_path) as daemon:
+        capture, truth = write_rank(replace(ONE_RANK, framework="torch", level=1), daemon.root / "job")
+        with monkeypatch.context() as patch:
+            patch.setattr(tail, "open_plain", refusing)  # Permissions would not stop root.
+            daemon.wait_until_closed(1, within=SETTLED_SECONDS)
+        strip(capture)
+        daemon.run_for(SETTLED_SECONDS)
+        assert daemon.total("steps_total") == len(truth)
+        compute_seconds = sum(step.compute_ns for step in truth) / 1e9
+        assert daemon.total("step_phase_seconds_total", phase="compute") == pytest.approx(compute_seconds, rel=0.001)
 
 
 def test_a_capture_and_its_copy_that_arrive_together_count_once(tmp_path):
