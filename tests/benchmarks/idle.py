@@ -62,8 +62,8 @@ def measure(captures=10_000, seconds=60, folder=None):
             with Daemon(folder) as daemon:
                 wait_until_finished(daemon, captures)
                 figures["cpu_ms_per_capture"] = 1000 * cpu_seconds(daemon.process.pid) / captures
-                # A capture that has just ended is still watched closely.
-                time.sleep(max(0, written + 1.5 * RECENT_SECONDS - time.monotonic()))
+                # A capture that has just ended is watched closely, and its last timer may run as long again.
+                time.sleep(max(0, written + 2.2 * RECENT_SECONDS - time.monotonic()))
                 figures |= idling(daemon, seconds, "after_reading")
         with Daemon(folder) as daemon:
             wait_until_finished(daemon, captures)

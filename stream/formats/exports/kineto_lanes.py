@@ -140,9 +140,10 @@ class KinetoLanes:
         def classify(name: int) -> tuple[int, int]:
             if lane.cat.lower() != "kernel":
                 return 0, TaskFlag.BOUNDS
-            if _NCCL.match(strings[name]) or self._store.classifier.communicates(strings[name]):
+            text = strings[name]
+            if _NCCL.match(text) or self._store.classifier.communicates(text):
                 return 0, TaskFlag.COLLECTIVE
-            return strings.intern(_kernel_type(strings[name])), TaskFlag.KERNEL | TaskFlag.COMPUTE | TaskFlag.BOUNDS
+            return strings.intern(_kernel_type(text)), TaskFlag.KERNEL | TaskFlag.COMPUTE | TaskFlag.BOUNDS
 
         tasks["op_type"], tasks["flags"] = map_distinct(classify, np.uint32, rows["name"]).T
         tasks["stream"], tasks["type"] = thread_of(lane), strings.intern(lane.cat.upper())
