@@ -170,9 +170,10 @@ def _sample(rows: Array) -> Sample:
 
 
 def _are_alike(one: Sample, other: Sample) -> bool:
-    return len(one) == len(other) and all(
+    """A sample is shorter if its capture was read when it had only begun."""
+    return all(
         abs(start - other_start) <= START_TOLERANCE_NS and abs(duration - other_duration) <= DURATION_TOLERANCE_NS
-        for (start, duration), (other_start, other_duration) in zip(one, other, strict=True)
+        for (start, duration), (other_start, other_duration) in zip(one, other, strict=False)
     )
 
 

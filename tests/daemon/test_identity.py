@@ -10,6 +10,7 @@ import pytest
 from stepwatch.daemon.analysis import Analysis, find_captures
 from stepwatch.daemon.config import Config
 from stepwatch.daemon.reading import tail
+from stepwatch.daemon.reading.identity import Identity
 from stepwatch.daemon.system.safe_open import open_plain
 from stepwatch.stream.simulator import Job
 from support.commands import Results
@@ -169,6 +170,13 @@ def test_an_export_gives_what_a_raw_file_held_that_was_never_readable(tmp_path, 
         assert daemon.total("steps_total") == len(truth)
         compute_seconds = sum(step.compute_ns for step in truth) / 1e9
         assert daemon.total("step_phase_seconds_total", phase="compute") == pytest.approx(compute_seconds, rel=0.001)
+
+
+def test_an_export_is_known_by_the_few_kernels_that_an_early_reading_saw():
+    kernels = tuple((10**18 + 100_000 * place, 50_000 + place * 100) for place in range(20))
+    early, whole = Identity(samples=(kernels[:6], kernels[:6])), Identity(samples=(kernels[:8], kernels[-8:]))
+    assert early.is_same(whole)
+    assert not early.is_same(Identity(samples=(kernels[1:9], kernels[-8:])))
 
 
 def test_a_capture_and_its_copy_that_arrive_together_count_once(tmp_path):
