@@ -242,6 +242,9 @@ class OpenCapture:
 
     def _write(self) -> Turn:
         capture = self._capture
+        if not self._reading.has_ended() or self._reading.tail.errors:
+            # An export may have what its raw files did not give, so that is news once they are deleted.
+            capture.signature = capture.signature._replace(raw=Content.NONE)
         try:
             self._reading.spool.require_whole()
             yield from self._queue_kernels()
@@ -260,9 +263,6 @@ class OpenCapture:
         if self._was_rewritten:
             capture.signature, capture.grew_at = Signature(), self._clock.monotonic()
             return Event.CHANGED
-        if not manifest.ended or self._reading.tail.errors:
-            # An export may have what its raw files did not give, so that is news once they are deleted.
-            capture.signature = capture.signature._replace(raw=Content.NONE)
         return Event.WRITTEN if manifest.ended else Event.WRITTEN_INCOMPLETE
 
     def _write_files(self, manifest: Manifest) -> Iterator[None]:
