@@ -181,7 +181,7 @@ class Service:
         if not (closed and closed.settings == settings_of(config) and is_wanted(source, config.workers)):
             return False
         state, idle_seconds = State(closed.state), self._clock.time() - self._clock.file_time(closed.changed_ns)
-        if not may_rest(state, idle_seconds, config.forget_seconds):
+        if closed.denied or not may_rest(state, idle_seconds, config.forget_seconds):
             return False
         if not 0 < (changed_ns := latest_change(source.folder)) <= closed.changed_ns:
             return False

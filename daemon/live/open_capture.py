@@ -242,6 +242,7 @@ class OpenCapture:
 
     def _write(self) -> Turn:
         capture = self._capture
+        capture.signature = capture.signature._replace(denied=self._reading.tail.denied())
         if not self._reading.has_ended() or self._reading.tail.errors:
             # An export may have what its raw files did not give, so that is news once they are deleted.
             capture.signature = capture.signature._replace(raw=Content.NONE)

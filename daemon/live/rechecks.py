@@ -46,7 +46,7 @@ class Rechecks:
         self._timers: dict[Entry, float] = {}
         self._heap: list[tuple[float, int, Entry]] = []  # An item counts only if `_timers` agrees with it.
         self._tiebreak = count()
-        self._old: set[Entry] = set()  # They keep their timers because they are not windows, and so cannot rest.
+        self._old: set[Entry] = set()  # They cannot rest, and so keep their timers.
         self._round: Iterator[Entry] = iter(())
         self._round_due = self._next_round_at = 0.0
 
@@ -87,8 +87,10 @@ class Rechecks:
             self._look_into(entry)
             return
         is_old = self._may_rest(capture)
+        # No timestamp shows that the daemon has gained the right to open a file.
+        shows_changes = capture.source.is_window and not capture.signature.denied
         # This comes first, so that a change which the recheck is too early for still shows later.
-        changed_ns = latest_change(capture.source.folder) if is_old and capture.source.is_window else 0
+        changed_ns = latest_change(capture.source.folder) if is_old and shows_changes else 0
         capture.recheck()
         if entry.state is State.WAITING:
             return

@@ -60,6 +60,7 @@ class Closed(msgspec.Struct):
     inode: int = 0
     needed_bytes: int = 0
     scratch_bytes: int = 0
+    denied: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, state: str, seen: Signature, settings: str, summary: Summary, sizes: tuple[int, int]) -> "Closed":
@@ -69,6 +70,7 @@ class Closed(msgspec.Struct):
             changed_ns=seen.changed_ns,
             inode=seen.inode,
             raw_parts=[str(part.name) for part in seen.raw],
+            denied=seen.denied,
             settings=settings,
             needed_bytes=sizes[0],
             scratch_bytes=sizes[1],
@@ -79,7 +81,7 @@ class Closed(msgspec.Struct):
         raw = Content.NONE
         for name in self.raw_parts:
             raw |= Content.__members__.get(name, Content.NONE)
-        return Signature(self.bytes, self.changed_ns, self.inode, raw=raw)
+        return Signature(self.bytes, self.changed_ns, self.inode, raw=raw, denied=self.denied)
 
 
 class SavedCapture(msgspec.Struct):

@@ -1,5 +1,6 @@
 """Follows the files of one capture. Offsets are the truth: nothing here depends on file events."""
 
+import errno
 import os
 import re
 import zlib
@@ -20,6 +21,7 @@ from .identity import is_identifying
 
 CHUNK_BYTES = 2 << 20
 HEAD_BYTES = 64
+DENIED_NAMES_KEPT = 16
 SWEEP_SECONDS = 10  # a long capture has thousands of closed slices, so those are looked at only this often
 # Files are read in this order, so that less has to wait in the spool.
 # The last are not read at all: their reader opens them once the capture has ended.
@@ -45,9 +47,11 @@ class Signature(NamedTuple):
     inode: int = 0  # Of its folder. Another capture may be renamed into its place, with older and smaller files.
     has_end_marker: bool = False  # Or an export. It is a guess from the names alone, which only picks a queue.
     raw: Content = Content.NONE  # What raw files gave. Once those are deleted, their exports are still no news.
+    denied: tuple[str, ...] = ()  # What a reading had no right to open. Gaining that right need not change any file.
 
     def exceeds(self, other: "Signature") -> bool:
-        return self.bytes > other.bytes or self.changed_ns > other.changed_ns or self.is_of_another_folder(other)
+        has_grown = self.bytes > other.bytes or self.changed_ns > other.changed_ns
+        return has_grown or len(self.denied) < len(other.denied) or self.is_of_another_folder(other)
 
     def is_of_another_folder(self, other: "Signature") -> bool:
         return bool(self.inode and other.inode) and self.inode != other.inode
@@ -144,6 +148,11 @@ class Tail:
     @property
     def has_lost_raw_files(self) -> bool:
         return bool(self._deleted)
+
+    def denied(self) -> tuple[str, ...]:
+        """The first few files and folders that it has no right to open."""
+        names = sorted(name for name, reason in self.errors.items() if reason == os.strerror(errno.EACCES))
+        return tuple(names[:DENIED_NAMES_KEPT])
 
     def lost_an_open_slice(self) -> bool:
         """Whether a slice was deleted before we saw it closed. Further ones may have come and gone unseen."""
@@ -310,4 +319,17 @@ def survey(source: Source, earlier: Signature | None = None) -> Signature:
     if earlier is None:
         return Tail(source).survey()
     signature = Tail(source).survey(earlier.raw)
-    return Tail(source).survey() if signature.is_of_another_folder(earlier) else signature
+    if signature.is_of_another_folder(earlier):
+        return Tail(source).survey()
+    return signature._replace(denied=tuple(name for name in earlier.denied if not _can_open(source, name)))
+
+
+def _can_open(source: Source, name: str) -> bool:
+    try:
+        if name.endswith(("/", ".")):
+            listing(source.folder / name)
+        else:
+            os.close(open_plain(source.folder / name))
+    except OSError:
+        return False
+    return True

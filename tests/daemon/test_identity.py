@@ -154,9 +154,12 @@ def test_a_partial_copy_does_not_hold_up_an_original_whose_export_is_smaller(tmp
     assert [each.manifest["counts"]["steps"] for each in Results.under(daemon.output)] == [len(truth)]
 
 
-def test_an_export_gives_what_a_raw_file_held_that_was_never_readable(tmp_path, monkeypatch):
+@pytest.mark.parametrize("change", ["stripped", "allowed", "allowed at a restart"])
+def test_what_an_unreadable_file_held_is_counted_once_it_can_be(change, tmp_path, monkeypatch):
+    """A new group or capability of the daemon changes no file."""
+
     def refusing(path):
-        if path.name == "host_start.log":
+        if path.name.startswith("stars_soc"):
             raise PermissionError(errno.EACCES, "Permission denied")
         return open_plain(path)
 
@@ -165,7 +168,12 @@ def test_an_export_gives_what_a_raw_file_held_that_was_never_readable(tmp_path, 
         with monkeypatch.context() as patch:
             patch.setattr(tail, "open_plain", refusing)  # Permissions would not stop root.
             daemon.wait_until_closed(1, within=SETTLED_SECONDS)
-        strip(capture)
+            daemon.run_for(2 * SETTLED_SECONDS)
+            assert not daemon.total("step_phase_seconds_total")
+        if change == "stripped":
+            strip(capture)
+        elif change == "allowed at a restart":
+            daemon.restart()
         daemon.run_for(SETTLED_SECONDS)
         assert daemon.total("steps_total") == len(truth)
         compute_seconds = sum(step.compute_ns for step in truth) / 1e9

@@ -18,6 +18,7 @@ from support.engine import files_in, files_of, one_pass, simulated
 from support.files import append, torch_range, write_files
 
 COUNTER_MHZ = 1000  # for the captures that have no clock anchor
+BETWEEN_STEPS_NS = 10_000  # in all. An export that is read as one span counts this time as free.
 OP_RANGE = "FRAMEWORK/torch.op_range"
 SMALL = Job(microbatches=1, steps=3, slice_bytes=8192, queue_records=60)
 JOBS = (
@@ -55,7 +56,10 @@ class Recording:
 
     def most(self, may_lack_marks):
         """Read without its marks, a capture is one span, which also holds what the warm-up left to run."""
-        return self.totals | _totals_without_marks(self._writes) if may_lack_marks else self.totals
+        if not may_lack_marks:
+            return self.totals
+        most = self.totals | _totals_without_marks(self._writes)
+        return most + Counter(free=BETWEEN_STEPS_NS * self.is_exported)
 
     def final_files(self, trace_format="chrome"):
         return _final_files(self.name, self._writes, trace_format)
