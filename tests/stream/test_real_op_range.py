@@ -1,6 +1,7 @@
 """op_range files from real MindSpore, against its own decoder."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -86,9 +87,14 @@ def test_cpu_kernels_and_scopes_equal_the_vendors(captures, tmp_path):
     assert "ProfilerActivity.CPU" in results.manifest["notes"][0]
 
 
-def test_the_folder_that_stop_leaves_is_no_hang(captures, tmp_path):
+@pytest.mark.parametrize(("days_ago", "state"), [(0, "between_windows"), (30, "finished")])
+def test_the_folder_that_stop_leaves_is_no_hang(days_ago, state, captures, tmp_path):
+    """Its records have no date, so only the names say how old it is."""
+    day = datetime.now(UTC) - timedelta(days=days_ago)
+    for window in (captures / "ms-cpu-2.10.0-pynative-everystep").glob("*_ascend_ms"):
+        copy(window, tmp_path / "run" / window.name.replace("_202701011129", f"_{day:%Y%m%d%H%M}"))
     with Daemon(tmp_path) as daemon:
-        copy(captures / "ms-cpu-2.10.0-pynative-everystep", daemon.root / "run")
+        (tmp_path / "run").rename(daemon.root / "run")
         daemon.wait_until_closed(5)
         assert daemon.total("steps_total") == 4
-        assert daemon.total("run_state", state="between_windows") == 1
+        assert daemon.total("run_state", state=state) == 1
