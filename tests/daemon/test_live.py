@@ -26,12 +26,16 @@ def test_steps_rise_while_real_mindspore_trains(captures, tmp_path):
             [python, script, daemon.root / "lenet", *options.split()], cwd=tmp_path, start_new_session=True
         )
         try:
+            # This tells a trainer that has crashed or hangs from a daemon that misses its steps.
+            until(lambda: trainer.poll() is not None or any(daemon.root.glob("lenet/*/FRAMEWORK/*op_range")))
+            assert trainer.poll() is None
             # A burst holds about 200 steps, so this takes two.
             for steps in (1, 300):
                 daemon.wait_for("steps_total", steps)
             assert trainer.poll() is None
         finally:
-            os.killpg(trainer.pid, signal.SIGKILL)  # the script trains in a child process
+            if trainer.poll() is None:
+                os.killpg(trainer.pid, signal.SIGKILL)  # the script trains in a child process
             trainer.wait()
         steps = stepwatch("analyze", "--json", daemon.root, status=1).stdout.count("\n")
         until(lambda: daemon.total("steps_total", run="lenet") == steps)
