@@ -54,12 +54,6 @@ def later_windows(sources: Iterable[Source]) -> set[Source]:
     return later
 
 
-def are_other_windows(key: Path, other: Path) -> bool:
-    """Whether the profiler put different times into the two captures' names."""
-    own, others = (re.findall(r"_([0-9]{17})_", "/".join(path.parts[-2:])) for path in (key, other))
-    return bool(own and others) and own[-1] != others[-1]
-
-
 def has_successor(folder: Path) -> bool:
     """Whether the same process has begun a later window."""
     return last_successor(folder) is not None

@@ -45,7 +45,7 @@ class Signature(NamedTuple):
     bytes: int = 0
     changed_ns: int = 0
     inode: int = 0  # Of its folder. Another capture may be renamed into its place, with older and smaller files.
-    has_end_marker: bool = False  # Or an export. It is a guess from the names alone, which only picks a queue.
+    has_end_marker: bool = False  # Or an export. It is a guess from the names alone, which only sets an order.
     raw: Content = Content.NONE  # What raw files gave. Once those are deleted, their exports are still no news.
     denied: tuple[str, ...] = ()  # What a reading had no right to open. Gaining that right need not change any file.
 

@@ -55,6 +55,10 @@ def test_kernels_that_compute(name):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
+        ("aclnnCast_CastAiCore_Cast", "Cast"),
+        ("Default/network-Net/MatMul-op12", "MatMul"),
+        ("Cast_e3f2a9c1d5b7e3f2a9c1d5b7e3f2a9c1_high_performance_210000000", "Cast"),
+        ("<b>\n0x7f3a", "other"),
         ("ReduceSum7", "ReduceSum"),
         ("Conv2D12", "Conv2D"),
         ("GatherV27", "GatherV2"),
@@ -65,7 +69,7 @@ def test_kernels_that_compute(name):
         ("aclnnCast_CastAiCore_CastToInt8", "CastToInt8"),
     ],
 )
-def test_a_type_loses_its_instance_number_and_keeps_its_own_digits(name, kind):
+def test_a_type_loses_its_scope_hash_and_instance_number_and_keeps_its_own_digits(name, kind):
     assert kernel_type(name, "") == kind
 
 

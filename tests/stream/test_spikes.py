@@ -21,7 +21,7 @@ from stepwatch.stream.results import HOST_RANGE, LINK, Finished, Links, Step
 from stepwatch.stream.simulator import Fault, Job
 from stepwatch.stream.spikes.breakdown import Cause, gaps
 from stepwatch.stream.spikes.detector import Detector, SavedDetector
-from stepwatch.stream.store.op_types import collective_type, kernel_type
+from stepwatch.stream.store.op_types import collective_type
 from support.commands import Daemon, stepwatch
 from support.files import append, write_job
 from support.spikes import score, spikes_of
@@ -154,19 +154,6 @@ def test_explain_reads_captures_with_their_garbage_collections(tmp_path, perfett
 def test_explain_says_when_there_are_too_few_steps(tmp_path):
     write_job(tmp_path, replace(ONE_RANK, steps=4))
     assert "No step could be judged" in stepwatch("explain", tmp_path).stderr
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("aclnnCast_CastAiCore_Cast", "Cast"),
-        ("Default/network-Net/MatMul-op12", "MatMul"),
-        ("Cast_e3f2a9c1d5b7e3f2a9c1d5b7e3f2a9c1_high_performance_210000000", "Cast"),
-        ("<b>\n0x7f3a", "other"),
-    ],
-)
-def test_kernel_types_are_clean(name, kind):
-    assert kernel_type(name, "") == kind
 
 
 def test_collective_types_are_clean():
